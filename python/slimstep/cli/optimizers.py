@@ -27,6 +27,10 @@ class Recipe:
     needs: str = "torch"
     # `lr` is for fresh weights, and would wipe out what a pretrained model knows.
     fine_tuning_lr: float = 3e-4
+    # The kinds of device that it has kernels for.
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    # Whether `bench` gives it int8 weights.
+    int8_weights: bool = False
 
     def default_rank(self, hidden: int) -> int | None:
         return self.rank(hidden) if callable(self.rank) else self.rank

@@ -1,6 +1,7 @@
 """Other people's optimizers, set up as ours are so that the two can be compared."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,15 +53,24 @@ def _galore(class_name: str, **arguments: Any) -> Recipe:
 
 
 FUSED_ADAMW = "torch-adamw"
+FUSED_SGD = "torch-sgd"
 
 PEERS = {
     FUSED_ADAMW: Recipe(_peer("torch.optim.AdamW", fused=True), 2e-3),
-    "torch-sgd": Recipe(_peer("torch.optim.SGD", fused=True), 1e-2),
+    FUSED_SGD: Recipe(_peer("torch.optim.SGD", fused=True), 1e-2),
     "apollo-torch-mini": Recipe(_apollo("tensor", 128), 1e-2, 1, needs="apollo_torch"),
     "apollo-torch": Recipe(_apollo("channel", 1), 1e-2, apollo_rank, needs="apollo_torch"),
     "galore-torch": _galore("GaLoreAdamW", no_deprecation_warning=True),
-    "galore-torch-8bit": _galore("GaLoreAdamW8bit"),
+    # Its step waits for a GPU, wherever the weights are.
+    "galore-torch-8bit": replace(_galore("GaLoreAdamW8bit"), devices=("cuda",)),
     "galore-torch-adafactor": _galore("GaLoreAdafactor", **ADAFACTOR_AS_ADAM),
     "bitsandbytes-8bit": Recipe(_peer("bitsandbytes.optim.AdamW8bit"), 2e-3, needs="bitsandbytes"),
     "torchao-8bit": Recipe(_peer("torchao.optim.AdamW8bit"), 2e-3, needs="torchao"),
+    # Like ours, with no master weights; its default for them raises on fp32 parameters.
+    "flashoptim-8bit": Recipe(
+        _peer("flashoptim.FlashAdamW", master_weight_bits=None),
+        2e-3,
+        needs="flashoptim",
+        devices=("cuda",),
+    ),
 }

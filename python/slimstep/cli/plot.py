@@ -1,9 +1,9 @@
-"""Draws a run's loss."""
+"""Writes the file that --plot names, and draws a run's loss."""
 
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _LONGEST_NAME = 32
 
 
 def require_drawable(path: Path) -> None:
-    """Finds out now what would otherwise fail after the training."""
+    """Finds out now what would otherwise fail after the run."""
     if path.suffix.lower() not in SUFFIXES:
         raise CommandError(f"--plot {path} must end in one of {', '.join(SUFFIXES)}")
     try:
@@ -39,15 +39,19 @@ def require_drawable(path: Path) -> None:
         raise CommandError(f"cannot write --plot {path}: {first_line(error)}") from None
 
 
-def draw(
-    path: Path, settings: Settings, losses: Sequence[float], validation_loss: float | None
-) -> None:
+def save(path: Path, make_figure: Callable[[], Any]) -> None:
     import matplotlib
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure(settings, losses, validation_loss).savefig(path, dpi=150)
+        make_figure().savefig(path, dpi=150)
+
+
+def draw(
+    path: Path, settings: Settings, losses: Sequence[float], validation_loss: float | None
+) -> None:
+    save(path, lambda: figure(settings, losses, validation_loss))
 
 
 def figure(settings: Settings, losses: Sequence[float], validation_loss: float | None) -> Any:

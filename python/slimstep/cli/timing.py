@@ -1,5 +1,7 @@
 """Times optimizers against each other on the same weights and gradients."""
 
+import contextlib
+import random
 import statistics
 import time
 import warnings
@@ -10,14 +12,21 @@ from typing import Any
 import torch
 
 import slimstep
-from slimstep.cli.errors import first_line
+from slimstep.cli import caches
+from slimstep.cli.allocations import Meter
+from slimstep.cli.errors import CommandError, first_line
+from slimstep.cli.formatting import format_bytes
+from slimstep.cli.free_memory import free_bytes
 from slimstep.cli.machine import synchronize
-from slimstep.cli.optimizers import Builder, Recipe
+from slimstep.cli.optimizers import Recipe
 
 # The first step makes the state and the projection; the second finds them in place.
 WARM_UP_STEPS = 2
 # Small, so that no contender moves the weights that the others use out of their usual range.
 _LR = 1e-5
+# The most that a contender is expected to take: two fp32 moments and int8 weights of its own, for
+# each element of all the weights, and a dozen fp32 temporaries for each one of the largest.
+_STATE_BYTES, _TEMPORARY_BYTES = 9, 48
 
 
 @dataclass
@@ -27,43 +36,87 @@ class Contender:
     rank: int | None
     renewing: bool = False
     optimizer: torch.optim.Optimizer | None = None
+    memory: Meter = field(default_factory=Meter)
     seconds: list[float] = field(default_factory=list)
     error: str | None = None
 
     @property
     def median_seconds(self) -> float | None:
-        return None if self.error else statistics.median(self.seconds[WARM_UP_STEPS:])
+        return None if self.error else statistics.median(self.seconds)
 
-    def take_step(self, weights: list[torch.nn.Parameter]) -> None:
-        """One timed step. A failure is recorded, and takes only this contender out."""
-        if self.error:
-            return
-        device = weights[0].device
-        try:
-            if self.optimizer is None:
-                self.optimizer = self._build(weights)
+    def warm_up(self, weights: list[torch.nn.Parameter]) -> None:
+        """Builds the optimizer and takes the steps that are not timed, which show its memory."""
+        with self._recording_failure():
+            _require_room_for_a_contender(weights)
+            params = self._own_parameters(weights)
+            with self.memory.watching(weights[0].device):
+                self.optimizer = self._build(params)
+                for _ in range(WARM_UP_STEPS):
+                    self.optimizer.step()
+
+    def take_timed_step(self, device: torch.device) -> None:
+        with self._recording_failure():
+            assert self.optimizer is not None
             synchronize(device)
             started = time.perf_counter()
             self.optimizer.step()
             synchronize(device)
             self.seconds.append(time.perf_counter() - started)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        """A failure takes only this contender out."""
+        try:
+            yield
         except Exception as error:
-            self.error = f"{type(error).__name__}: {first_line(error)}"
+            kind = "" if isinstance(error, CommandError) else f"{type(error).__name__}: "
+            self.error = kind + first_line(error)
             self.optimizer = None
 
-    def _build(self, weights: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        projection = {} if self.rank is None else {"rank": self.rank}
-        # The same memory under its own parameters, since some peers rebind `.data` and `.grad`.
+    def _own_parameters(self, weights: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
+        """The same memory under other parameters, since some peers rebind `.data` and `.grad`."""
         params = [torch.nn.Parameter(weight.detach()) for weight in weights]
         for param, weight in zip(params, weights, strict=True):
             param.grad = weight.grad
+            if self.recipe.int8_weights:
+                layer = torch.nn.Linear(1, 1)
+                layer.weight = param
+                slimstep.quantize_weights(layer)
+        return params
+
+    def _build(self, params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        projection = {} if self.rank is None else {"rank": self.rank}
         with warnings.catch_warnings():
             # Some peers warn on import about parts of them that are not used here.
             warnings.simplefilter("ignore")
             optimizer = self.recipe.build([{"params": params, **projection}], _LR, self.rank)
         if self.renewing and self.rank is not None:
-            optimizer.param_groups[0]["update_proj_gap"] = 1
+            # A lazy renewal would see that the gradient never changes, and widen the gap.
+            optimizer.param_groups[0].update(update_proj_gap=1, lazy_renewal=False)
         return optimizer
+
+
+def _require_room_for_a_contender(weights: list[torch.nn.Parameter]) -> None:
+    sizes = [weight.numel() for weight in weights]
+    needed = _STATE_BYTES * sum(sizes) + _TEMPORARY_BYTES * max(sizes)
+    if shortage := _shortage(needed, weights[0].device):
+        raise CommandError(f"it may need {shortage}: name fewer --optimizers")
+
+
+def require_room_for_weights(
+    name: str, shapes: list[tuple[int, int]], dtype: torch.dtype, device: torch.device
+) -> None:
+    needed = 2 * dtype.itemsize * sum(rows * columns for rows, columns in shapes)
+    if shortage := _shortage(needed, device):
+        raise CommandError(f"the weights and gradients of {name} need {shortage}")
+
+
+def _shortage(needed: int, device: torch.device) -> str | None:
+    # A GPU that runs out raises an error, but Linux kills the process without a word.
+    free = free_bytes(device) if device.type == "cpu" else None
+    if free is None or needed <= free:
+        return None
+    return f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free"
 
 
 def random_weights(
@@ -81,31 +134,27 @@ def random_weights(
     return weights
 
 
-def on_int8_weights(build: Builder) -> Builder:
-    """`build`, with each of the contender's own parameters quantized first."""
-
-    def quantize_and_build(groups: Any, lr: float, rank: int | None) -> torch.optim.Optimizer:
-        for param in groups[0]["params"]:
-            layer = torch.nn.Linear(1, 1)
-            layer.weight = param
-            slimstep.quantize_weights(layer)
-        return build(groups, lr, rank)
-
-    return quantize_and_build
-
-
 def race(
     contenders: list[Contender],
     weights: list[torch.nn.Parameter],
     repeats: int,
-    on_first_step: Callable[[Contender], None],
+    announce: Callable[[str], None],
 ) -> None:
     """Contenders take turns, so that a machine whose speed drifts slows them all alike."""
-    for turn in range(WARM_UP_STEPS + repeats):
-        for contender in contenders:
-            if turn == 0:
-                on_first_step(contender)
-            contender.take_step(weights)
+    device = weights[0].device
+    evict = caches.evictor(device)
+    for contender in contenders:
+        announce(f"warming up {contender.name}")
+        contender.warm_up(weights)
+    announce("timing")
+    # Each step starts with cold caches, and a new order in each turn spreads whatever else a
+    # contender leaves to the next one, such as the heap's state or a hot core.
+    shuffler = random.Random(0)
+    for _ in range(repeats):
+        for contender in shuffler.sample(contenders, len(contenders)):
+            if not contender.error:
+                evict()
+                contender.take_timed_step(device)
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
