@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import reference
 import slimstep
 from helpers import SHAPES, assert_follows, error_against, make_params
+from slimstep import _reference as reference
 
 every_setting = pytest.mark.parametrize(
     "options",

@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import reference
 import slimstep
 from helpers import (
     assert_follows,
@@ -17,6 +16,7 @@ from helpers import (
     run,
     set_grads,
 )
+from slimstep import _reference as reference
 
 TOLERANCE = 1e-4
 PROJECTIONS = ["random", "sketch", "svd"]

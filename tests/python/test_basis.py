@@ -5,8 +5,6 @@ import math
 import pytest
 import torch
 
-import reference
-import reference_galore
 from helpers import (
     assert_identical,
     build,
@@ -18,6 +16,7 @@ from helpers import (
     run,
     snapshot,
 )
+from slimstep import _reference as reference
 
 both_users = pytest.mark.parametrize("method", ["galore", "svd"])
 every_solver = pytest.mark.parametrize("svd_method", ["exact", "randomized", "auto"])
@@ -153,7 +152,7 @@ def test_basis_bits_set_size_and_precision(
 def test_step_uses_the_basis_as_it_is_stored(device, basis_bits):
     (p,) = make_params([(67, 131)], device)
     opt = build("galore", [p], basis_bits=basis_bits, scale=0.25, eps=1e-3)
-    assert error_against(reference_galore.GaLore(p, lr=1e-2, eps=1e-3), opt) < 1e-4
+    assert error_against(reference.GaLore(p, lr=1e-2, eps=1e-3), opt) < 1e-4
 
 
 @pytest.mark.parametrize(("saved", "wanted"), [(32, 4), (4, 32), (16, 32), (4, 4)])

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-import reference
-import reference_galore
 import slimstep
 from helpers import (
     assert_follows,
@@ -21,11 +19,12 @@ from helpers import (
     snapshot,
     weights,
 )
+from slimstep import _reference as reference
 
 SIDES = ["std", "reverse_std", "left", "right"]
 RULES = {
-    "GaLoreAdamW": reference_galore.GaLore,
-    "GaLoreAdafactor": reference_galore.GaLoreAdafactor,
+    "GaLoreAdamW": reference.GaLore,
+    "GaLoreAdafactor": reference.GaLoreAdafactor,
 }
 ADAFACTOR_SETTINGS = {
     "defaults": {},
@@ -172,7 +171,7 @@ def test_reference_adafactor_without_a_projection_is_transformers(options):
     (p,) = make_params([(21, 13)], dtype=torch.float64)
     start = p.detach().clone()
     peer = optimization.Adafactor([p], **options)
-    model = reference_galore.GaLoreAdafactor(p, scale=1.0, **options)
+    model = reference.GaLoreAdafactor(p, scale=1.0, **options)
     for step in range(10):
         run(peer, step + 1, start=step)
         model.step(p.grad, torch.eye(13))

@@ -11,7 +11,7 @@ import torch
 from slimstep._native import check_torch
 
 STEP_BESIDE_THE_REFERENCE = """
-import reference
+from slimstep import _reference as reference
 from helpers import build, error_against, make_params
 
 for method, rule in [("adamw", reference.AdamW), ("sketch", reference.Apollo)]:

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import reference
 import slimstep
 from helpers import (
     assert_identical,
@@ -16,6 +15,7 @@ from helpers import (
     relative_error,
     run,
 )
+from slimstep import _reference as reference
 
 generated = pytest.mark.parametrize("method", ["mini", "random", "sketch"])
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import reference
 from helpers import change_error, error_against, make_params, set_grads
+from slimstep import _reference as reference
 
 
 def test_reference_adamw_is_torchs():
@@ -40,3 +40,10 @@ def test_reference_apollo_is_apollo_torchs(shape, scale_type, flag):
         model.step(p.grad, basis)
         peer.step()
     assert change_error(p, model.weight, start) < 1e-4
+
+
+def test_reference_philox_gives_the_published_known_answers():
+    zeros = torch.zeros(4, dtype=torch.int64)
+    assert reference.philox(zeros, 0).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    ones = reference.philox(zeros + 2**32 - 1, -1)
+    assert ones.tolist() == [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import reference
 import slimstep
 from helpers import build, change_error, error_against, make_params, noise, run
+from slimstep import _reference as reference
 
 
 @pytest.mark.parametrize("shape", [(), (19,), (17, 53), (300, 257)])

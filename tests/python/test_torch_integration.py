@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-import reference
 import slimstep
 from helpers import (
     METHODS,
@@ -27,6 +26,7 @@ from helpers import (
     tiny_llama,
     weights,
 )
+from slimstep import _reference as reference
 
 
 def loss_of(model, seed=0):

@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimstep
 from helpers import assert_identical, change_error, noise, saved_and_loaded
+from slimstep import _reference as reference
 from slimstep.distributed import Radius
 
 OPTIMIZERS = {
@@ -48,17 +49,14 @@ def assert_same_changes(actual, expected, start, tolerance):
 
 
 def bits_of(mask, param):
-    bits = mask[:, None] >> torch.arange(8) & 1
-    return bits.flatten()[: param.numel()].bool().view(param.shape)
+    return reference.mask_values(mask, param.numel()).view(param.shape)
 
 
 def largest_updates(p, opt, density):
     state, group = opt.state[p], opt.param_groups[0]
-    first, second = (
-        state[name].double() / (1 - beta ** float(state["step"]))
-        for name, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True)
-    )
-    sizes = (first / (second.sqrt() + group["eps"]) + group["weight_decay"] * p).abs().flatten()
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    options = group["betas"], group["eps"], group["weight_decay"]
+    sizes = reference.update_sizes(p, moments, float(state["step"]), *options).flatten()
     chosen = sizes.argsort(descending=True, stable=True)[: round(density * p.numel())]
     return torch.zeros_like(sizes, dtype=torch.bool).index_fill(0, chosen, True).view(p.shape)
 

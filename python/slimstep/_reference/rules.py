@@ -1,7 +1,7 @@
-"""AdamW, APOLLO and SCSAdamW in plain fp64 PyTorch: the definition that the kernels are held to.
+"""AdamW, APOLLO and SCSAdamW.
 
-Nothing here is fast or saves memory. The projection is an argument of `step`, so the same rule
-checks every kind of projection: the tests feed it `opt.projection(p)`.
+The projection is an argument of `step`, so the same rule checks every kind of projection: its
+callers feed it `opt.projection(p)`.
 """
 
 import math
@@ -31,17 +31,18 @@ def side(rows: int, columns: int, proj_type: str = "std") -> str:
 def svd_basis(grad: Tensor, rank: int, which: str) -> Tensor:
     """The top left or right singular vectors of a matrix, as columns."""
     left, _, right = torch.linalg.svd(grad.double(), full_matrices=False)
-    return left[..., :rank] if which == "left" else right.mT[..., :rank]
+    vectors: Tensor = left if which == "left" else right.mT
+    return vectors[..., :rank]
 
 
 def norm(tensor: Tensor, dim: int | tuple[int, ...] = (-2, -1)) -> Tensor:
     """The Euclidean norm of each matrix, or along `dim`, in a shape that broadcasts."""
-    return torch.linalg.vector_norm(tensor, dim=dim, keepdim=True)
+    return tensor.square().sum(dim=dim, keepdim=True).sqrt()
 
 
 @dataclass
-class Adam:
-    """Adam on one weight, as the projected optimizers treat a parameter they do not project."""
+class AdamParts:
+    """One weight and its moments, and the parts that the rules below put together."""
 
     weight: Tensor
     lr: float = 1e-3
@@ -74,6 +75,10 @@ class Adam:
     def decay(self) -> None:
         self.weight *= 1 - self.lr * self.weight_decay
 
+
+class Adam(AdamParts):
+    """As the projected optimizers treat a parameter that they do not project."""
+
     def step(self, grad: Tensor) -> None:
         self.t += 1
         self.move(self.normalize(grad.cpu().double(), self.eps))
@@ -81,7 +86,7 @@ class Adam:
 
 
 @dataclass
-class AdamW(Adam):
+class AdamW(AdamParts):
     """The conventions of `torch.optim.AdamW`: decay comes first, and eps is bias-corrected."""
 
     eps: float = 1e-8
@@ -95,7 +100,7 @@ class AdamW(Adam):
 
 
 @dataclass
-class Apollo(Adam):
+class Apollo(AdamParts):
     """APOLLO: Adam runs on a projection of the gradient, only to find how to scale the gradient."""
 
     proj_type: str = "std"
@@ -115,7 +120,7 @@ class Apollo(Adam):
         projection = projection.cpu().double()
 
         # A channel is a row when P is on the right, and a column when it is on the left.
-        if side(*grad.shape[1:], self.proj_type) == "right":
+        if side(grad.shape[1], grad.shape[2], self.proj_type) == "right":
             projected, channel = grad @ projection, -1
         else:
             projected, channel = projection.mT @ grad, -2

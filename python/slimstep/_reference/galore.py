@@ -1,11 +1,11 @@
-"""GaLore, with Adam or Adafactor inside, in plain fp64 PyTorch. See `reference` for the idea."""
+"""GaLore, with Adam or Adafactor inside."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from reference import Adam, as_matrices, side
+from slimstep._reference.rules import AdamParts, as_matrices, side
 
 Projection = Tensor | tuple[Tensor, Tensor]
 
@@ -13,13 +13,12 @@ Projection = Tensor | tuple[Tensor, Tensor]
 def factors(grad: Tensor, projection: Projection, proj_type: str) -> tuple[Tensor, Tensor]:
     """The P and Q of R = Pᵀ G Q. The side that is not projected has the identity."""
     rows, columns = grad.shape[-2:]
-    match side(rows, columns, proj_type):
-        case "left":
-            left, right = projection, torch.eye(columns)
-        case "right":
-            left, right = torch.eye(rows), projection
-        case _:
-            left, right = projection
+    if isinstance(projection, tuple):
+        left, right = projection
+    elif side(rows, columns, proj_type) == "left":
+        left, right = projection, torch.eye(columns)
+    else:
+        left, right = torch.eye(rows), projection
     return left.cpu().double(), right.cpu().double()
 
 
@@ -28,7 +27,7 @@ def rms(matrices: Tensor) -> Tensor:
 
 
 @dataclass
-class GaLore(Adam):
+class GaLore(AdamParts):
     """Adam runs on a projection of the gradient, and its update is projected back."""
 
     proj_type: str = "std"
@@ -74,11 +73,12 @@ class GaLoreAdafactor:
         lr = self.lr
         if self.relative_step:
             lr = min(1e-6 * self.t if self.warmup_init else 1e-2, self.t**-0.5)
+        assert lr is not None
         return lr * rms(weight).clamp(min=self.eps[1]) if self.scale_parameter else lr
 
     def normalize(self, x: Tensor) -> Tensor:
         """Divides by a rank-1 estimate of the root of the second moment, then clips."""
-        beta2 = 1 - self.t**self.decay_rate
+        beta2: float = 1 - self.t**self.decay_rate
         squares = x**2 + self.eps[0]
         self.rows = beta2 * self.rows + (1 - beta2) * squares.mean(dim=-1, keepdim=True)
         self.columns = beta2 * self.columns + (1 - beta2) * squares.mean(dim=-2, keepdim=True)
