@@ -15,6 +15,10 @@ else()
 endif()
 target_compile_options(slimstep PRIVATE $<$<CONFIG:Release>:-O2> -fno-semantic-interposition)
 target_precompile_headers(slimstep PRIVATE <torch/optim/optimizer.h> <torch/serialize/archive.h>)
+string(JOIN " " architectures ${CMAKE_CUDA_ARCHITECTURES})
+set_property(SOURCE ops/trial.cpp PROPERTY COMPILE_DEFINITIONS
+             SLIMSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+             SLIMSTEP_CUDA_ARCHITECTURES="${architectures}")
 if(SLIMSTEP_WITH_CUDA)
   # Nothing here names a symbol of torch_cuda, but it registers ATen's CUDA operators when loaded.
   target_link_libraries(slimstep PRIVATE ${TORCH_ROOT}/lib/libc10_cuda.so

@@ -43,6 +43,13 @@ struct Backend {
   Kernel<UnpackJob> unpack;
 };
 
+/// Expands `X(name)` for each kernel, in the table's order.
+// clang-format off
+#define SLIMSTEP_FOR_EACH_KERNEL(X)                                                         \
+  X(generate) X(reduce) X(sketch) X(moments) X(scales) X(update) X(adamw) X(adafactor)      \
+  X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
+// clang-format on
+
 /// Every instruction set that this processor runs, slowest first.
 std::vector<const Backend*> cpu_backends();
 

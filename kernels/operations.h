@@ -26,9 +26,10 @@ void unpack(std::span<const UnpackJob> jobs, const Queue& queue);
 void fold_partials(std::span<const ReduceJob> jobs, const Queue& queue);
 
 constexpr Backend make_backend(const char* name, std::int64_t bucket_elements) {
-  return {name,       bucket_elements, generate, reduce,    sketch, moments,
-          scales,     update,          adamw,    adafactor, recode, decode,
-          dequantize, conjugate,       select,   pack,      unpack};
+#define SLIMSTEP_ENTRY(kernel) , .kernel = (kernel)
+  return {.name = name,
+          .bucket_elements = bucket_elements SLIMSTEP_FOR_EACH_KERNEL(SLIMSTEP_ENTRY)};
+#undef SLIMSTEP_ENTRY
 }
 
 extern const Backend kBackend;

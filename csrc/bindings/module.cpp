@@ -6,6 +6,7 @@
 #include "csrc/bindings/translated.h"
 #include "csrc/ops/int8.h"
 #include "csrc/ops/linear.h"
+#include "csrc/ops/trial.h"
 #include "csrc/optim/engine.h"
 #include "csrc/optim/norm_test.h"
 #include "csrc/optim/settings.h"
@@ -148,6 +149,10 @@ PYBIND11_MODULE(_C, module) {
   module.attr("DEFAULT_RANK") = detail::kDefaultRank;
   module.def("cpu_kernels", [] { return kernels::cpu_backend().name; });
   module.def("has_cuda", &ops::has_cuda);
+  module.def("build_details", &ops::build_details);
+  module.def("cpu_kernel_sets", &ops::cpu_kernel_sets);
+  module.def("begin_trial", translated<const std::string&>(&ops::begin_trial));
+  module.def("end_trial", &ops::end_trial);
   module.def("is_storage_option", &detail::is_storage_option);
   module.def("set_parameter_name", &detail::set_parameter_name);
 }

@@ -34,7 +34,7 @@ bool has_cuda();
 /// Whether ATen multiplies matrices of this type into an fp32 result on the device.
 bool has_mixed_products(at::Device device, at::ScalarType type);
 
-/// For tests: serves CPU tensors with `backend`. Null restores the usual one.
+/// For tests and trials: serves CPU tensors with `backend`. Null restores the usual one.
 void replace_cpu_backend(const kernels::Backend* backend);
 
 /// Whether the tensor is an ordinary dense one, with memory of its own.
