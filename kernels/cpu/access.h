@@ -1,6 +1,8 @@
 // Vector loads and stores of any alignment, length and float type.
 #pragma once
 
+#include <utility>
+
 #include "kernels/math/rounding.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
@@ -16,6 +18,30 @@ SLIMSTEP_INLINE void for_each_vector(std::int64_t begin, std::int64_t end, Body 
   std::int64_t i = begin;
   for (; i + kLanes <= end; i += kLanes) body(i, Full{});
   if (i < end) body(i, static_cast<int>(end - i));
+}
+
+/// The same, but `four(index)` takes four whole vectors at a time while there are that many.
+template <class Four, class Body>
+SLIMSTEP_INLINE void for_each_four(std::int64_t begin, std::int64_t end, Four four, Body body) {
+  constexpr std::int64_t kFour = std::int64_t{4} * kLanes;
+  for (; begin + kFour <= end; begin += kFour) four(begin);
+  for_each_vector(begin, end, body);
+}
+
+/// Calls `keep(index, lanes, make(index, lanes))` for each vector. Several are made before any is
+/// kept, so that the compiler may interleave their arithmetic.
+template <int kTogether = 4, class Make, class Keep>
+SLIMSTEP_INLINE void map_vectors(std::int64_t begin, std::int64_t end, Make make, Keep keep) {
+  for (; begin + kTogether * kLanes <= end; begin += kTogether * kLanes) {
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) SLIMSTEP_LAMBDA {
+      const decltype(make(begin, Full{})) made[] = {make(begin + kIndex * kLanes, Full{})...};
+      (keep(begin + kIndex * kLanes, Full{}, made[kIndex]), ...);
+    }
+    (std::make_integer_sequence<int, kTogether>{});
+  }
+  for_each_vector(begin, end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
+    keep(i, lanes, make(i, lanes));
+  });
 }
 
 /// Calls `body(run)` for each run of [begin, end), which starts on a run's boundary.
@@ -56,7 +82,7 @@ enum class Half : std::uint16_t {};
 SLIMSTEP_INLINE Floats load(const float* from, int lanes) { return load_raw<Floats>(from, lanes); }
 
 SLIMSTEP_INLINE Floats load(const BFloat16* from, int lanes) {
-  return from_bf16(widen(load_raw<Shorts>(from, lanes)));
+  return as_floats(widen_high(load_raw<Shorts>(from, lanes)));
 }
 
 SLIMSTEP_INLINE Floats load(const Half* from, int lanes) {
@@ -112,6 +138,13 @@ SLIMSTEP_INLINE void visit(const Input& input, Body body) {
   }
 }
 
+/// For rare paths, which should not have a copy for each type.
+SLIMSTEP_INLINE Floats load(const Input& input, std::int64_t i, int lanes) {
+  Floats x{};
+  visit(input, [&](const auto* data) SLIMSTEP_LAMBDA { x = load(data + i, lanes); });
+  return x;
+}
+
 /// The low words of the global indices of the vector at local index `i`.
 SLIMSTEP_INLINE Bits positions(const Shard& shard, std::int64_t i) {
   if (shard.cols == shard.global_cols || i % shard.cols + kLanes <= shard.cols) [[likely]] {
@@ -123,6 +156,25 @@ SLIMSTEP_INLINE Bits positions(const Shard& shard, std::int64_t i) {
     across_rows[lane] = static_cast<std::uint32_t>(shard.global_index(i + lane));
   }
   return load_raw<Bits>(across_rows, kLanes);
+}
+
+/// Calls `body(stochastic, noise)`, where `noise(i)` serves the run's vectors, in order. The usual
+/// case gets a copy of `body` to itself, with no test and no multiplication for the position.
+template <class Body>
+SLIMSTEP_INLINE void with_noise(const Shard& shard, Run run, bool stochastic, std::uint32_t seed,
+                                Body body) {
+  if (stochastic &&
+      (shard.cols == shard.global_cols || run.begin % shard.cols + run.size() <= shard.cols)) {
+    Noise noise(static_cast<std::uint32_t>(shard.global_index(run.begin)) + lane_indices(), seed);
+    return body(true, [&](std::int64_t /*i*/) SLIMSTEP_LAMBDA {
+      const Bits bits = noise.bits();
+      noise.advance(kLanes);
+      return bits;
+    });
+  }
+  body(stochastic, [&](std::int64_t i) SLIMSTEP_LAMBDA {
+    return stochastic ? rounding_noise(positions(shard, i), seed) : Bits{};
+  });
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

@@ -118,24 +118,22 @@ void apply(const AdafactorJob job, std::int64_t task) {
       });
     });
     if (job.momentum.first != nullptr) {
-      visit<false>(job.momentum.format, [&]<class State>(std::type_identity<State>) {
-        State state(job.momentum, job.shard, run);
+      RunMoments pairs;
+      read_run<false>(job.momentum, run, [&](auto read) SLIMSTEP_LAMBDA {
         each_vector([&](std::int64_t i, float* u, int lanes) SLIMSTEP_LAMBDA {
           const Floats next =
-              job.beta1 * state.read(i, lanes).first + job.one_minus_beta1 * load(u, lanes);
+              job.beta1 * read(i - run.begin, lanes).first + job.one_minus_beta1 * load(u, lanes);
           store(u, next, lanes);
-          state.write(i, lanes, {next, Floats{}});
+          pairs.set(i - run.begin, {next, Floats{}});
         });
-        state.finish();
       });
+      write_run<false>(job.momentum, job.shard, run, pairs);
     }
     if (job.out != nullptr) return;
     visit(job.weights, [&](auto weights) {
-      weights.rewrite(
-          run, [&](std::int64_t i) SLIMSTEP_LAMBDA { return positions(job.shard, i); },
-          [&](std::int64_t i, auto lanes, Floats w) SLIMSTEP_LAMBDA {
-            return stepped(w, load(update + (i - run.begin), lanes), {1, step.shrink});
-          });
+      weights.rewrite(job.shard, run, [&](std::int64_t i, auto lanes, Floats w) SLIMSTEP_LAMBDA {
+        return stepped(w, load(update + (i - run.begin), lanes), {1, step.shrink});
+      });
     });
   });
 }

@@ -7,14 +7,15 @@
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {
 
-template <class State, class Gradient>
+template <class Gradient>
 void sum_part(const ConjugateJob job, const Gradient* gradient, std::int64_t part) {
   const Runs runs = Runs::of(job.shard, job.runs_by_row);
   ConjugateSums sums;
   for_each_run(runs, Range(part, kConjugateRuns, runs.count()), [&](Run run) SLIMSTEP_LAMBDA {
-    const State state(job.moments, job.shard, run);
-    for_each_vector(run.begin, run.end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
-      sums.add(state.read(i, lanes).first, stream(gradient + i, lanes));
+    read_run<false>(job.moments, run, [&](auto read) SLIMSTEP_LAMBDA {
+      for_each_vector(0, run.size(), [&](std::int64_t j, auto lanes) SLIMSTEP_LAMBDA {
+        sums.add(read(j, lanes).first, stream(gradient + run.begin + j, lanes));
+      });
     });
   });
   job.partials[2 * part] = sum_lanes(sums.overlap);
@@ -29,9 +30,7 @@ void conjugate(std::span<const ConjugateJob> jobs, const Queue& queue) {
       jobs, queue,
       [](const ConjugateJob& job) { return job.sum_totals ? conjugate_parts(job) : 0; },
       [](const ConjugateJob& job, std::int64_t part) {
-        visit<false>(job.moments.format, [&]<class State>(std::type_identity<State>) {
-          visit(job.gradient, [&](const auto* gradient) { sum_part<State>(job, gradient, part); });
-        });
+        visit(job.gradient, [&](const auto* gradient) { sum_part(job, gradient, part); });
       });
   for (const ConjugateJob& job : jobs) {
     if (job.sum_totals) {

@@ -12,6 +12,7 @@ SLIMSTEP_INLINE void decode_row(const DequantizeJob& job, std::int64_t row, Body
   const Runs runs(job.rows, job.cols);
   for (std::int64_t k = 0; k < runs.per_row; ++k) {
     const Run run = runs.in_row(row, k);
+    prefetch_codes(codes, run);
     const AffineRange range = job.from.ranges[run.index];
     body(run, [&](std::int64_t i, int lanes)
                   SLIMSTEP_LAMBDA { return level_value(load_bytes(codes + i, lanes), range); });
@@ -21,10 +22,8 @@ SLIMSTEP_INLINE void decode_row(const DequantizeJob& job, std::int64_t row, Body
 template <class Format>
 void write_row(const DequantizeJob job, const Format out, std::int64_t row) {
   decode_row(job, row, [&](Run run, auto values) SLIMSTEP_LAMBDA {
-    out.rewrite(
-        run, [](std::int64_t /*i*/) SLIMSTEP_LAMBDA { return Bits{}; },
-        [&](std::int64_t i, auto lanes, Floats /*old*/)
-            SLIMSTEP_LAMBDA { return values(i, lanes); });
+    out.replace(run, [&](std::int64_t i, auto lanes, Floats /*old*/)
+                         SLIMSTEP_LAMBDA { return values(i, lanes); });
   });
 }
 

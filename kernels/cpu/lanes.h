@@ -29,10 +29,6 @@ using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 using Mask = Ints;
 
-struct BytePair {
-  Bytes first, second;
-};
-
 struct WideProduct {
   Bits high, low;
 };
@@ -58,7 +54,6 @@ SLIMSTEP_INLINE Bits truncated(Floats x) {
 SLIMSTEP_INLINE std::uint32_t scalar_bits(float x) { return same_bits<std::uint32_t>(x); }
 SLIMSTEP_INLINE float scalar_float(std::uint32_t x) { return same_bits<float>(x); }
 
-// `to_bytes` takes two vectors of values in [-128, 255].
 // `multiply_even` gives the 64-bit products of the even lanes. `narrow` takes values below 2^16.
 #if defined(__AVX512F__)
 #define SLIMSTEP_HARDWARE_F16
@@ -81,10 +76,6 @@ SLIMSTEP_INLINE Bits widen(Bytes x) {
 }
 SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
   return same_bits<Bits>(_mm512_cvtepi8_epi32(same_bits<__m128i>(x)));
-}
-SLIMSTEP_INLINE BytePair to_bytes(Bits first, Bits second) {
-  return {same_bits<Bytes>(_mm512_cvtepi32_epi8(same_bits<__m512i>(first))),
-          same_bits<Bytes>(_mm512_cvtepi32_epi8(same_bits<__m512i>(second)))};
 }
 #elif defined(__AVX2__)
 #define SLIMSTEP_HARDWARE_F16
@@ -110,13 +101,6 @@ SLIMSTEP_INLINE Bits widen(Bytes x) {
 SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
   return same_bits<Bits>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(same_bits<std::int64_t>(x))));
 }
-SLIMSTEP_INLINE BytePair to_bytes(Bits first, Bits second) {
-  const __m256i words = _mm256_packs_epi32(same_bits<__m256i>(first), same_bits<__m256i>(second));
-  const __m256i low_bytes = _mm256_shuffle_epi8(words, _mm256_set1_epi64x(0x0E0C0A0806040200));
-  const __m128i both =
-      _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes), _mm256_extracti128_si256(low_bytes, 1));
-  return {same_bits<Bytes>(both[0]), same_bits<Bytes>(both[1])};
-}
 #else
 SLIMSTEP_INLINE Floats square_root(Floats x) {
 #ifdef __SSE2__
@@ -139,12 +123,52 @@ SLIMSTEP_INLINE Bits widen(Bytes x) { return __builtin_convertvector(x, Bits); }
 SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
   return same_bits<Bits>(same_bits<Ints>(widen(x) << 24) >> 24);
 }
-SLIMSTEP_INLINE BytePair to_bytes(Bits first, Bits second) {
-  return {__builtin_convertvector(first, Bytes), __builtin_convertvector(second, Bytes)};
-}
 #endif
 
-SLIMSTEP_INLINE Bits plus_one_if(Mask condition, Bits x) { return x - same_bits<Bits>(condition); }
+SLIMSTEP_INLINE Bytes to_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
+
+/// Each short in the high half of its lane.
+SLIMSTEP_INLINE Bits widen_high(Shorts x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The load does the broadcast, which leaves one shuffle in place of a widening and a shift.
+  const Bits order = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                      0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
+  return same_bits<Bits>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(same_bits<__m128i>(x)),
+                                             same_bits<__m256i>(order)));
+#else
+  return widen(x) << 16;
+#endif
+}
+
+/// The low bytes of four vectors, in order. With `kSigned` the values are in [-128, 127], and
+/// otherwise in [0, 255]. Narrowing four costs little more than one.
+template <bool kSigned>
+SLIMSTEP_INLINE Bits four_to_bytes(const Bits (&x)[4]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = _mm256_packs_epi32(same_bits<__m256i>(x[0]), same_bits<__m256i>(x[1]));
+  const __m256i high = _mm256_packs_epi32(same_bits<__m256i>(x[2]), same_bits<__m256i>(x[3]));
+  return same_bits<Bits>(_mm256_permutevar8x32_epi32(
+      kSigned ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high),
+      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+  const Bytes bytes[] = {to_bytes(x[0]), to_bytes(x[1]), to_bytes(x[2]), to_bytes(x[3])};
+  return __builtin_bit_cast(Bits, bytes);
+#endif
+}
+
+SLIMSTEP_INLINE Floats positive_part(Floats x) {
+  const auto bits = same_bits<Ints>(x);
+  return same_bits<Floats>(bits > 0 ? bits : Ints{});
+}
+
+/// x, but zero where `source` is. As a signed integer, `source` must not be negative.
+SLIMSTEP_INLINE Bits zero_with(Bits x, Bits source) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return same_bits<Bits>(_mm256_sign_epi32(same_bits<__m256i>(x), same_bits<__m256i>(source)));
+#else
+  return source == 0U ? Bits{} : x;
+#endif
+}
 
 /// −x where `source` is negative. Where that is zero, x must be too.
 SLIMSTEP_INLINE Bits negated_with(Bits x, Floats source) {
@@ -167,6 +191,50 @@ SLIMSTEP_INLINE WideProduct multiply_wide(Bits a, std::uint32_t b) {
   const auto even = same_bits<Bits>(multiply_even(pairs, factor) >> 32);
   const auto odd = same_bits<Bits>(multiply_even(pairs >> 32, factor));
   return {(lane_indices() & 1U) != 0U ? odd : even, a * b};
+}
+
+/// The lanes that `indices` name, of `low` followed by `high`.
+SLIMSTEP_INLINE Floats picked(Floats low, Floats high, Bits indices) {
+#ifdef __clang__
+  Floats x{};
+  for (int i = 0; i < kLanes; ++i) x[i] = (indices[i] < kLanes ? low : high)[indices[i] % kLanes];
+  return x;
+#else
+  return __builtin_shuffle(low, high, indices);
+#endif
+}
+
+SLIMSTEP_INLINE void transpose(Floats (&rows)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  Floats pairs[kLanes];
+  SLIMSTEP_UNROLL
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  SLIMSTEP_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    auto quad = [&](int first) SLIMSTEP_LAMBDA {
+      const Floats a = pairs[first + i / 2];
+      const Floats b = pairs[first + i / 2 + 2];
+      return i % 2 == 0 ? _mm256_shuffle_ps(a, b, 0x44) : _mm256_shuffle_ps(a, b, 0xEE);
+    };
+    rows[i] = _mm256_permute2f128_ps(quad(0), quad(4), 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quad(0), quad(4), 0x31);
+  }
+#else
+  // Each round interleaves the two halves, which rotates the bits of an element's position by one.
+  const Bits low = lane_indices() / 2 + lane_indices() % 2 * kLanes;
+  SLIMSTEP_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats next[kLanes];
+    SLIMSTEP_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      next[i] = picked(rows[i / 2], rows[(i + kLanes) / 2], i % 2 == 0 ? low : low + kLanes / 2);
+    }
+    __builtin_memcpy(rows, next, sizeof(next));
+  }
+#endif
 }
 
 /// Combines the lanes as a tree, in one fixed order.

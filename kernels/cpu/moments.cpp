@@ -1,6 +1,6 @@
 // Adam's moments on R, with the channel norms of R and N taken while a task is in cache.
 // Bytes per element of R: 20 with fp32 state.
-#include "kernels/cpu/state.h"
+#include "kernels/cpu/advance.h"
 #include "kernels/cpu/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
@@ -24,23 +24,20 @@ void squared_norms(const float* values, std::int64_t channels, std::int64_t rank
   }
 }
 
-template <class State>
 void moments_task(const MomentsJob job, Range channels) {
   const std::int64_t rank = job.shard.cols;
   const std::int64_t first = channels.begin * rank;
   // When only its norms are wanted, N stays in cache and is never written back to memory.
   const bool wants_norms = job.input_norms != nullptr;
-  const Scratch scratch(wants_norms ? channels.size() * rank : 0);
-  float* directions = wants_norms ? scratch.data() : job.values + first;
+  const Scratch scratch(wants_norms ? channels.size() * rank : kRunLength);
+  float* directions = scratch.data();
   for_each_run(first, channels.end * rank, [&](Run run) SLIMSTEP_LAMBDA {
-    State state(job.moments, job.shard, run);
-    for_each_vector(run.begin, run.end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
-      const Floats x = stream(job.values + i, lanes);
-      MomentPair pair = state.read(i, lanes);
-      store(directions + (i - first), adam_direction(pair, x, is_usable(x), job.adam), lanes);
-      state.write(i, lanes, pair);
-    });
-    state.finish();
+    RunMoments next;
+    advance_run(job.moments, {job.values}, job.adam, run, next,
+                wants_norms ? directions + (run.begin - first) : directions);
+    write_run(job.moments, job.shard, run, next);
+    if (!wants_norms)
+      __builtin_memcpy(job.values + run.begin, directions, sizeof(float) * run.size());
   });
   if (!wants_norms) return;
   squared_norms(job.values + first, channels.size(), rank, job.input_norms + channels.begin);
@@ -57,9 +54,7 @@ void moments(std::span<const MomentsJob> jobs, const Queue& queue) {
         return ceil_div(job.shard.rows, moments_task_channels(job.shard.cols));
       },
       [](const MomentsJob& job, std::int64_t task) {
-        const Range channels(task, moments_task_channels(job.shard.cols), job.shard.rows);
-        visit(job.moments.format,
-              [&]<class State>(std::type_identity<State>) { moments_task<State>(job, channels); });
+        moments_task(job, Range(task, moments_task_channels(job.shard.cols), job.shard.rows));
       });
 }
 

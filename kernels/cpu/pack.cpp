@@ -17,9 +17,6 @@ SLIMSTEP_INLINE std::uint32_t bits_at(const BitMask& mask, std::uint64_t i, int 
   return kLanes < 8 ? bits >> i % 8 & kAllLanes : bits;
 }
 
-/// Rounding is to nearest, and so needs no position.
-constexpr auto kNowhere = [](std::int64_t /*i*/) { return Bits{}; };
-
 template <class Gradient>
 void pack_chunk(const PackJob job, const Gradient* gradient, const Chunk chunk) {
   alignas(64) float kept[kBufferLength];
@@ -41,7 +38,7 @@ void pack_chunk(const PackJob job, const Gradient* gradient, const Chunk chunk) 
                     left_count += kLanes - __builtin_popcount(bits);
                   });
   visit_floats(job.packed, [&](auto out) {
-    out.rewrite({0, chunk.packed_start, chunk.packed_start + chunk.kept}, kNowhere,
+    out.replace({0, chunk.packed_start, chunk.packed_start + chunk.kept},
                 [&](std::int64_t i, auto lanes, Floats /*old*/) SLIMSTEP_LAMBDA {
                   return job.scale * load(kept + (i - chunk.packed_start), lanes);
                 });
@@ -60,7 +57,7 @@ void unpack_chunk(const UnpackJob job, const Source* source, int count, const Ch
   });
   visit_floats(job.gradient, [&](auto gradient) {
     std::int64_t used = 0;
-    gradient.rewrite({0, chunk.dense.begin, chunk.dense.end}, kNowhere,
+    gradient.replace({0, chunk.dense.begin, chunk.dense.end},
                      [&](std::int64_t i, auto lanes, Floats g) SLIMSTEP_LAMBDA {
                        std::uint32_t bits = bits_at(job.mask, i, lanes);
                        if (kAddsResidual) bits ^= kAllLanes;

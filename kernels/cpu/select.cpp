@@ -9,13 +9,11 @@ namespace {
 // One copy for all passes, which must round each score alike.
 __attribute__((noinline)) void write_scores(const SelectJob job, Range chunk,
                                             std::uint32_t* scores) {
-  const Shard shard = Shard::whole(1, job.count);
-  visit(job.moments.format, [&]<class State>(std::type_identity<State>) {
-    visit(job.weights, [&](const auto* weights) {
-      for_each_run(chunk.begin, chunk.end, [&](Run run) SLIMSTEP_LAMBDA {
-        const State state(job.moments, shard, run);
+  visit(job.weights, [&](const auto* weights) SLIMSTEP_LAMBDA {
+    for_each_run(chunk.begin, chunk.end, [&](Run run) SLIMSTEP_LAMBDA {
+      read_run(job.moments, run, [&](auto read) SLIMSTEP_LAMBDA {
         for_each_vector(run.begin, run.end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
-          const Bits score = score_of(job, state.read(i, lanes), stream(weights + i, lanes));
+          const Bits score = score_of(job, read(i - run.begin, lanes), stream(weights + i, lanes));
           store_raw(scores + (i - chunk.begin), score, lanes);
         });
       });

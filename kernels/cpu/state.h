@@ -1,127 +1,126 @@
-// State codecs. Each serves one run: `read` and `write` its vectors, then `finish`.
+// State codecs. A run is read a vector at a time, and written whole, once its range is known.
 // Without `kBoth` there is only a first moment, and the second reads as zero.
 #pragma once
-
-#include <type_traits>
 
 #include "kernels/cpu/access.h"
 #include "kernels/math/codec8.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 
-template <class Element, bool kBoth>
-class FloatState {
+/// A run's moments in fp32, which stay in the first-level cache. Offsets count from its start.
+class RunMoments {
  public:
-  SLIMSTEP_INLINE FloatState(const Moments& moments, const Shard& shard, Run /*run*/)
-      : moments_(moments), shard_(shard) {}
-
-  [[nodiscard]] SLIMSTEP_INLINE MomentPair read(std::int64_t i, int lanes) const {
-    return {stream(first() + i, lanes), kBoth ? stream(second() + i, lanes) : Floats{}};
+  [[nodiscard]] SLIMSTEP_INLINE MomentPair at(std::int64_t offset) const {
+    return {load(first_ + offset, kLanes), load(second_ + offset, kLanes)};
+  }
+  SLIMSTEP_INLINE void set(std::int64_t offset, const MomentPair& pair) {
+    store(first_ + offset, pair.first, kLanes);
+    store(second_ + offset, pair.second, kLanes);
   }
 
-  SLIMSTEP_INLINE void write(std::int64_t i, int lanes, const MomentPair& pair) const {
-    if constexpr (std::is_same_v<Element, float>) {
-      store(first() + i, pair.first, lanes);
-      if (kBoth) store(second() + i, pair.second, lanes);
-    } else {
-      const CodePair codes = encode_bf16(pair, moments_, positions(shard_, i));
-      store_raw(first() + i, narrow(codes.first), lanes);
-      if (kBoth) store_raw(second() + i, narrow(codes.second), lanes);
-    }
-  }
-
-  SLIMSTEP_INLINE void finish() const {}
-
- private:
-  [[nodiscard]] SLIMSTEP_INLINE Element* first() const {
-    return static_cast<Element*>(moments_.first);
-  }
-  [[nodiscard]] SLIMSTEP_INLINE Element* second() const {
-    return static_cast<Element*>(moments_.second);
-  }
-
-  Moments moments_;
-  Shard shard_;
-};
-
-/// The new values wait in a buffer until the run's range is known.
-template <bool kBoth>
-class ByteState {
- public:
-  SLIMSTEP_INLINE ByteState(const Moments& moments, const Shard& shard, Run run)
-      : moments_(moments), shard_(shard), run_(run), old_(scales()) {
-    prefetch_codes(first(), run);
-    if (kBoth) prefetch_codes(second(), run);
-  }
-
-  [[nodiscard]] SLIMSTEP_INLINE MomentPair read(std::int64_t i, int lanes) const {
-    return old_.decode(
-        {load_bytes(first() + i, lanes), kBoth ? load_bytes(second() + i, lanes) : Bits{}});
-  }
-
-  SLIMSTEP_INLINE void write(std::int64_t i, int /*lanes*/, const MomentPair& pair) {
-    waiting_[static_cast<std::uint64_t>(i - run_.begin) / kLanes] = pair;
-    range_.add(pair);
-  }
-
-  // Out of line, since every pairing of weights and gradients would otherwise have a copy.
-  __attribute__((noinline)) void finish() const {
-    scales() = Codebook::scales_for(range_);
-    if (!moments_.stochastic || shard_.cols != shard_.global_cols) {
-      return encode([&](std::int64_t i)
-                        SLIMSTEP_LAMBDA { return codec_noise(moments_, positions(shard_, i)); });
-    }
-    Noise noise(positions(shard_, run_.begin), moments_.noise_seed);
-    encode([&](std::int64_t /*i*/) SLIMSTEP_LAMBDA {
-      const Bits bits = noise.bits();
-      noise.advance(kLanes);
-      return bits;
-    });
+  /// Sets each vector to `make(offset, lanes)`.
+  template <class Make>
+  SLIMSTEP_INLINE void fill(Run run, Make make) {
+    map_vectors<2>(0, run.size(), make,
+                   [&](std::int64_t j, int /*lanes*/, const MomentPair& pair)
+                       SLIMSTEP_LAMBDA { set(j, pair); });
   }
 
  private:
-  template <class NoiseAt>
-  SLIMSTEP_INLINE void encode(NoiseAt noise_at) const {
-    const Codebook codebook(scales());
-    const MomentPair* pair = waiting_;
-    std::int8_t* firsts = first();
-    std::uint8_t* seconds = second();
-    for_each_vector(run_.begin, run_.end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
-      const CodePair codes = codebook.encode(*pair++, noise_at(i));
-      const BytePair bytes = to_bytes(codes.first, codes.second);
-      store_raw(firsts + i, bytes.first, lanes);
-      if (kBoth) store_raw(seconds + i, bytes.second, lanes);
-    });
-  }
-
-  [[nodiscard]] SLIMSTEP_INLINE std::int8_t* first() const {
-    return static_cast<std::int8_t*>(moments_.first);
-  }
-  [[nodiscard]] SLIMSTEP_INLINE std::uint8_t* second() const {
-    return static_cast<std::uint8_t*>(moments_.second);
-  }
-  [[nodiscard]] SLIMSTEP_INLINE MomentScales& scales() const { return moments_.scales[run_.index]; }
-
-  // References, and no copies: this object lives in memory because of its buffer.
-  const Moments& moments_;
-  const Shard& shard_;
-  Run run_;
-  Codebook old_;
-  MomentRange range_;
-  MomentPair waiting_[kRunLength / kLanes];
+  alignas(64) float first_[kRunLength];
+  alignas(64) float second_[kRunLength];
 };
 
-/// Calls `body` with a `std::type_identity` of the format's codec.
+/// Calls `body(read)`, where `read(offset, lanes)` gives the moments at that offset in the run.
 template <bool kBoth = true, class Body>
-SLIMSTEP_INLINE void visit(StateFormat format, Body body) {
-  switch (format) {
-    case StateFormat::F32:
-      return body(std::type_identity<FloatState<float, kBoth>>{});
-    case StateFormat::BF16:
-      return body(std::type_identity<FloatState<BFloat16, kBoth>>{});
-    case StateFormat::Int8:
-      return body(std::type_identity<ByteState<kBoth>>{});
+SLIMSTEP_INLINE void read_run(const Moments& moments, Run run, Body body) {
+  auto read_floats = [&]<class Element>(Element /*type*/) SLIMSTEP_LAMBDA {
+    const Element* first = static_cast<const Element*>(moments.first) + run.begin;
+    const Element* second = kBoth ? static_cast<const Element*>(moments.second) + run.begin : first;
+    body([=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA {
+      return MomentPair{stream(first + j, lanes), kBoth ? stream(second + j, lanes) : Floats{}};
+    });
+  };
+  if (moments.format == StateFormat::F32) return read_floats(float{});
+  if (moments.format == StateFormat::BF16) return read_floats(BFloat16{});
+  const auto* first = static_cast<const std::int8_t*>(moments.first);
+  const auto* second = static_cast<const std::uint8_t*>(moments.second);
+  prefetch_codes(first, run);
+  if (kBoth) prefetch_codes(second, run);
+  const Codebook codebook(moments.scales[run.index]);
+  body([=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA {
+    return codebook.decode({load_bytes(first + run.begin + j, lanes),
+                            kBoth ? load_bytes(second + run.begin + j, lanes) : Bits{}});
+  });
+}
+
+template <bool kBoth>
+SLIMSTEP_INLINE void write_bytes(const Moments& moments, const Shard& shard, Run run,
+                                 const RunMoments& pairs) {
+  MomentRange range;
+  map_vectors(
+      0, run.size(), [&](std::int64_t j, int /*lanes*/) SLIMSTEP_LAMBDA { return pairs.at(j); },
+      [&](std::int64_t /*j*/, int /*lanes*/, const MomentPair& pair)
+          SLIMSTEP_LAMBDA { range.add(pair); });
+  const Codebook codebook(moments.scales[run.index] = Codebook::scales_for(range));
+  auto* first = static_cast<std::int8_t*>(moments.first);
+  auto* second = static_cast<std::uint8_t*>(moments.second);
+  with_noise(shard, run, moments.stochastic, moments.noise_seed,
+             [&](bool stochastic, auto noise) SLIMSTEP_LAMBDA {
+               auto encode = [&](std::int64_t j) SLIMSTEP_LAMBDA {
+                 return codebook.encode(
+                     pairs.at(j), stochastic ? noise(run.begin + j) : splat(kNearestCodeNoise));
+               };
+               for_each_four(
+                   0, run.size(),
+                   [&](std::int64_t j) SLIMSTEP_LAMBDA {
+                     Bits firsts[4];
+                     Bits seconds[4];
+                     SLIMSTEP_UNROLL
+                     for (std::int64_t k = 0; k < 4; ++k) {
+                       const CodePair codes = encode(j + k * kLanes);
+                       firsts[k] = codes.first;
+                       seconds[k] = codes.second;
+                     }
+                     store_raw(first + run.begin + j, four_to_bytes<true>(firsts), 4 * kLanes);
+                     if (kBoth)
+                       store_raw(second + run.begin + j, four_to_bytes<false>(seconds), 4 * kLanes);
+                   },
+                   [&](std::int64_t j, auto lanes) SLIMSTEP_LAMBDA {
+                     const CodePair codes = encode(j);
+                     store_raw(first + run.begin + j, to_bytes(codes.first), lanes);
+                     if (kBoth) store_raw(second + run.begin + j, to_bytes(codes.second), lanes);
+                   });
+             });
+}
+
+template <bool kBoth = true>
+__attribute__((noinline)) void write_run(const Moments& moments, const Shard& shard, Run run,
+                                         const RunMoments& pairs) {
+  if (moments.format == StateFormat::Int8) return write_bytes<kBoth>(moments, shard, run, pairs);
+  auto write_each = [&]<class Element>(Element /*type*/, auto encode) SLIMSTEP_LAMBDA {
+    auto* first = static_cast<Element*>(moments.first);
+    auto* second = static_cast<Element*>(moments.second);
+    map_vectors<2>(0, run.size(), encode,
+                   [&](std::int64_t j, int lanes, const auto& codes) SLIMSTEP_LAMBDA {
+                     store_raw(first + run.begin + j, codes.first, lanes);
+                     if (kBoth) store_raw(second + run.begin + j, codes.second, lanes);
+                   });
+  };
+  if (moments.format == StateFormat::F32) {
+    return write_each(float{},
+                      [&](std::int64_t j, int /*lanes*/) SLIMSTEP_LAMBDA { return pairs.at(j); });
   }
+  struct ShortPair {
+    Shorts first, second;
+  };
+  with_noise(shard, run, moments.stochastic, moments.noise_seed,
+             [&](bool stochastic, auto noise) SLIMSTEP_LAMBDA {
+               write_each(BFloat16{}, [&](std::int64_t j, int /*lanes*/) SLIMSTEP_LAMBDA {
+                 const CodePair codes = encode_bf16(pairs.at(j), stochastic, noise(run.begin + j));
+                 return ShortPair{narrow(codes.first), narrow(codes.second)};
+               });
+             });
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

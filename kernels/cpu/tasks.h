@@ -20,11 +20,11 @@ void for_each_task(std::span<const Job> jobs, const Queue& queue, Count count, R
   auto run_range = [&](std::int64_t begin, std::int64_t end) {
     std::int64_t first = 0;
     for (const Job& job : jobs) {
-      const std::int64_t last = first + count(job);
-      for (std::int64_t task = greater(begin, first); task < lesser(end, last); ++task) {
-        run(job, task - first);
-      }
-      first = last;
+      const std::int64_t tasks = count(job);
+      const std::int64_t last = lesser(end - first, tasks);
+      for (std::int64_t task = greater<std::int64_t>(begin - first, 0); task < last; ++task)
+        run(job, task);
+      first += tasks;
     }
   };
   std::int64_t total = 0;
@@ -50,7 +50,7 @@ class Scratch {
   [[nodiscard]] float* data() const { return data_; }
 
  private:
-  static constexpr std::int64_t kLocal = 17 * std::int64_t{1024};
+  static constexpr std::int64_t kLocal = 33 * std::int64_t{1024};
   alignas(64) float local_[kLocal];
   float* data_;
 };

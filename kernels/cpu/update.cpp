@@ -11,22 +11,16 @@ void update_task(const UpdateJob job, const Format weights, const Direction* dir
                  Range rows) {
   const std::int64_t cols = job.shard.cols;
   const StepScalars step = job.scalars();
-  const Runs runs(job.shard.rows, cols);
+  const std::int64_t per_row = ceil_div(cols, Format::kLongestRun);
   for (std::int64_t row = rows.begin; row < rows.end; ++row) {
     const std::int64_t start = row * cols;
-    const Bits shift =
-        static_cast<std::uint32_t>(job.shard.global_index(row, 0) - start) + lane_indices();
-    auto position = [&](std::int64_t i)
-                        SLIMSTEP_LAMBDA { return shift + static_cast<std::uint32_t>(i); };
     auto update_row = [&](auto scale) SLIMSTEP_LAMBDA {
       auto next = [&](std::int64_t i, auto lanes, Floats w) SLIMSTEP_LAMBDA {
         return stepped(w, scale(i - start, lanes) * stream(direction + i, lanes), step);
       };
-      if constexpr (Format::kHasRanges) {
-        for (std::int64_t k = 0; k < runs.per_row; ++k)
-          weights.rewrite(runs.in_row(row, k), position, next);
-      } else {
-        weights.rewrite({row, start, start + cols}, position, next);
+      for (std::int64_t k = 0; k < per_row; ++k) {
+        const Range part(k, Format::kLongestRun, cols);
+        weights.rewrite(job.shard, {row * per_row + k, start + part.begin, start + part.end}, next);
       }
     };
     if (job.scales != nullptr && job.side == Side::Left) {

@@ -8,31 +8,55 @@ namespace slimstep::kernels::SLIMSTEP_TARGET {
 
 template <class Element, Dtype kDtype>
 struct FloatWeights {
-  static constexpr bool kHasRanges = false;  ///< Without them, a run may have any length.
+  static constexpr std::int64_t kLongestRun = std::int64_t{1} << 30;
   Weights weights;
 
-  /// `position` is a callable, so that formats without noise never work it out.
-  template <class Position, class Next>
-  SLIMSTEP_INLINE void rewrite(Run run, Position position, Next next) const {
+  template <class Next>
+  SLIMSTEP_INLINE void rewrite(const Shard& shard, Run run, Next next) const {
     Element* data = static_cast<Element*>(weights.data);
-    for_each_vector(run.begin, run.end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
+    if constexpr (kDtype == Dtype::F32) {
+      replace(run, next);
+    } else {
+      with_noise(shard, run, weights.stochastic, weights.noise_seed,
+                 [&](bool stochastic, auto noise) SLIMSTEP_LAMBDA {
+                   map_weights(run, [&](std::int64_t i, int lanes) SLIMSTEP_LAMBDA {
+                     return narrow(encode_weight(next(i, lanes, stream(data + i, lanes)), kDtype,
+                                                 stochastic, noise(i)));
+                   });
+                 });
+    }
+  }
+
+  /// The same, rounded to nearest, for a stretch of any length.
+  template <class Next>
+  SLIMSTEP_INLINE void replace(Run run, Next next) const {
+    const Element* data = static_cast<Element*>(weights.data);
+    map_weights(run, [&](std::int64_t i, int lanes) SLIMSTEP_LAMBDA {
       const Floats x = next(i, lanes, stream(data + i, lanes));
       if constexpr (kDtype == Dtype::F32) {
-        store(data + i, x, lanes);
+        return x;
       } else {
-        store_raw(data + i, narrow(encode_weight(x, kDtype, weights, position(i))), lanes);
+        return narrow(encode_weight(x, kDtype, /*stochastic=*/false, Bits{}));
       }
     });
+  }
+
+  template <class Make>
+  SLIMSTEP_INLINE void map_weights(Run run, Make make) const {
+    Element* data = static_cast<Element*>(weights.data);
+    map_vectors(run.begin, run.end, make,
+                [&](std::int64_t i, int lanes, auto stored)
+                    SLIMSTEP_LAMBDA { store_raw(data + i, stored, lanes); });
   }
 };
 
 /// The new values wait in a buffer until the run's range is known.
 struct ByteWeights {
-  static constexpr bool kHasRanges = true;
+  static constexpr std::int64_t kLongestRun = kRunLength;
   Weights weights;
 
-  template <class Position, class Next>
-  SLIMSTEP_INLINE void rewrite(Run run, Position position, Next next) const {
+  template <class Next>
+  SLIMSTEP_INLINE void rewrite(const Shard& shard, Run run, Next next) const {
     auto* codes = static_cast<std::uint8_t*>(weights.data);
     prefetch_codes(codes, run);
     const AffineRange old = weights.ranges[run.index];
@@ -51,26 +75,30 @@ struct ByteWeights {
       *slot++ = x;
     });
     // Encoding again could move a code or the range by a rounding error.
-    if (all_lanes(changes == 0U)) return;
-    const Levels levels(least, most);
+    if (!all_lanes(changes == 0U)) encode(weights, shard, run, waiting, Levels(least, most));
+  }
+
+ private:
+  static SLIMSTEP_INLINE void encode(const Weights& weights, const Shard& shard, Run run,
+                                     const Floats* values, const Levels levels) {
+    auto* codes = static_cast<std::uint8_t*>(weights.data);
+    const bool stochastic = weights.stochastic;
     weights.ranges[run.index] = levels.range();
-    Noise noise(position(run.begin), weights.noise_seed);
-    slot = waiting;
+    Noise noise(positions(shard, run.begin), weights.noise_seed);
     auto next_codes = [&]() SLIMSTEP_LAMBDA {
-      const Bits result = levels.encode(*slot++, weights, noise);
+      const Bits result = levels.encode(*values++, stochastic, noise.bits());
       noise.advance(kLanes);
       return result;
     };
-    // Narrowing two vectors costs no more than one.
-    std::int64_t i = run.begin;
-    for (; i + kLanes + kLanes <= run.end; i += kLanes + kLanes) {
-      const Bits low = next_codes();
-      const BytePair both = to_bytes(low, next_codes());
-      __builtin_memcpy(codes + i, &both, sizeof(both));
-    }
-    for_each_vector(i, run.end, [&](std::int64_t rest, auto lanes) SLIMSTEP_LAMBDA {
-      store_raw(codes + rest, to_bytes(next_codes(), Bits{}).first, lanes);
-    });
+    for_each_four(
+        run.begin, run.end,
+        [&](std::int64_t i) SLIMSTEP_LAMBDA {
+          store_raw(codes + i,
+                    four_to_bytes<false>({next_codes(), next_codes(), next_codes(), next_codes()}),
+                    4 * kLanes);
+        },
+        [&](std::int64_t i, auto lanes)
+            SLIMSTEP_LAMBDA { store_raw(codes + i, to_bytes(next_codes()), lanes); });
   }
 };
 

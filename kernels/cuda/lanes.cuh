@@ -21,7 +21,8 @@ SLIMSTEP_INLINE Bits scalar_bits(float x) { return as_bits(x); }
 SLIMSTEP_INLINE float scalar_float(Bits x) { return as_floats(x); }
 SLIMSTEP_INLINE float square_root(float x) { return sqrtf(x); }
 
-SLIMSTEP_INLINE Bits plus_one_if(bool condition, Bits x) { return condition ? x + 1 : x; }
+SLIMSTEP_INLINE float positive_part(float x) { return fmaxf(x, 0); }
+SLIMSTEP_INLINE Bits zero_with(Bits x, Bits source) { return source == 0 ? 0 : x; }
 SLIMSTEP_INLINE Bits negated_with(Bits x, float source) { return source < 0 ? 0 - x : x; }
 
 SLIMSTEP_INLINE WideProduct multiply_wide(Bits a, Bits b) {

@@ -34,7 +34,7 @@ SLIMSTEP_INLINE void store_one(const Weights& out, std::int64_t index, float x) 
     static_cast<float*>(out.data)[index] = x;
   } else {
     static_cast<std::uint16_t*>(out.data)[index] =
-        static_cast<std::uint16_t>(encode_weight(x, out.dtype, out, 0));
+        static_cast<std::uint16_t>(encode_weight(x, out.dtype, /*stochastic=*/false, 0));
   }
 }
 

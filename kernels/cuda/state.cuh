@@ -39,8 +39,10 @@ SLIMSTEP_INLINE void write(const Moments& moments, const Shard& shard, Slice sli
     return;
   }
   const Pack<Bits> position = positions(shard, slice);
+  auto noise = [&](int i) { return rounding_noise(position[i], moments.noise_seed); };
   if (moments.format == StateFormat::BF16) {
-    const auto codes = pack_of([&](int i) { return encode_bf16(pairs[i], moments, position[i]); });
+    const auto codes =
+        pack_of([&](int i) { return encode_bf16(pairs[i], moments.stochastic, noise(i)); });
     store_16_bits(moments.first, slice, pack_of([&](int i) { return codes[i].first; }));
     store_16_bits(moments.second, second, pack_of([&](int i) { return codes[i].second; }));
     return;
@@ -52,8 +54,9 @@ SLIMSTEP_INLINE void write(const Moments& moments, const Shard& shard, Slice sli
   const MomentScales scales = Codebook::scales_for(range);
   if (lane_index() == 0) moments.scales[run] = scales;
   const Codebook codebook(scales);
-  const auto codes =
-      pack_of([&](int i) { return codebook.encode(pairs[i], codec_noise(moments, position[i])); });
+  const auto codes = pack_of([&](int i) {
+    return codebook.encode(pairs[i], moments.stochastic ? noise(i) : kNearestCodeNoise);
+  });
   store_bytes(moments.first, slice, pack_of([&](int i) { return codes[i].first; }));
   store_bytes(moments.second, second, pack_of([&](int i) { return codes[i].second; }));
 }

@@ -10,7 +10,10 @@ namespace slimstep::kernels::SLIMSTEP_TARGET {
 SLIMSTEP_INLINE void write_floats(const Weights& weights, Slice slice, const Pack<float>& x,
                                   const Pack<Bits>& position) {
   auto codes = [&](Dtype dtype) {
-    return pack_of([&](int i) { return encode_weight(x[i], dtype, weights, position[i]); });
+    return pack_of([&](int i) {
+      return encode_weight(x[i], dtype, weights.stochastic,
+                           rounding_noise(position[i], weights.noise_seed));
+    });
   };
   if (weights.dtype == Dtype::F32) return store(weights.data, slice, x);
   store_16_bits(weights.data, slice,
@@ -69,7 +72,8 @@ class ByteWeights {
     const Levels levels(least, most);
     if (lane_index() == 0) *stored_ = levels.range();
     store_bytes(weights_.data, slice_, pack_of([&](int i) {
-                  return levels.encode(x[i], weights_, Noise(position[i], weights_.noise_seed));
+                  return levels.encode(x[i], weights_.stochastic,
+                                       rounding_noise(position[i], weights_.noise_seed));
                 }));
   }
 

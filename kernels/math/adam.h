@@ -11,14 +11,22 @@ struct MomentPair {
 
 SLIMSTEP_INLINE Mask is_usable(Floats x) { return x * x <= kLargestSquare; }
 
+SLIMSTEP_INLINE MomentPair advanced(const MomentPair& last, Floats x, const AdamScalars& adam) {
+  return {adam.beta1 * last.first + adam.one_minus_beta1 * x,
+          adam.beta2 * last.second + adam.one_minus_beta2 * (x * x)};
+}
+
+/// N
+SLIMSTEP_INLINE Floats direction_of(const MomentPair& moments, const AdamScalars& adam) {
+  return moments.first / (square_root(moments.second) + adam.eps);
+}
+
 /// Advances the moments and returns N. Lanes that are not `usable` keep theirs, and give zero.
 SLIMSTEP_INLINE Floats adam_direction(MomentPair& moments, Floats x, Mask usable,
                                       const AdamScalars& adam) {
-  const Floats first = adam.beta1 * moments.first + adam.one_minus_beta1 * x;
-  const Floats second = adam.beta2 * moments.second + adam.one_minus_beta2 * (x * x);
-  moments.first = usable ? first : moments.first;
-  moments.second = usable ? second : moments.second;
-  return usable ? first / (square_root(second) + adam.eps) : Floats{};
+  const MomentPair next = advanced(moments, x, adam);
+  moments = {usable ? next.first : moments.first, usable ? next.second : moments.second};
+  return usable ? direction_of(next, adam) : Floats{};
 }
 
 /// The two small terms are added first, so that the weight is rounded only once.
@@ -30,13 +38,11 @@ struct CodePair {
   Bits first, second;
 };
 
-SLIMSTEP_INLINE CodePair encode_bf16(const MomentPair& pair, const Moments& moments,
-                                     Bits position) {
-  if (!moments.stochastic) {
+SLIMSTEP_INLINE CodePair encode_bf16(const MomentPair& pair, bool stochastic, Bits noise) {
+  if (!stochastic) {
     return {finite_to_bf16(pair.first, nearest_bf16_noise(pair.first)),
             finite_to_bf16(pair.second, nearest_bf16_noise(pair.second))};
   }
-  const Bits noise = rounding_noise(position, moments.noise_seed);
   return {finite_to_bf16(pair.first, noise & 0xFFFFU), finite_to_bf16(pair.second, noise >> 16)};
 }
 

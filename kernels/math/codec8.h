@@ -15,14 +15,14 @@ static_assert(kLargestSquared * (1 / kLargestSquared) == 1, "the largest M must 
 
 inline constexpr std::uint32_t kSecondSteps = 254;
 
-/// The extremes of the moments seen so far. V is held as bits, which order as its values do.
+/// The extremes of the moments seen so far. They are held as bits, which order as the sizes do.
 struct MomentRange {
-  Floats first_most{};
+  Bits first_most{};
   Bits second_most{};
   Bits second_least_less_one = ~Bits{};  ///< A zero wraps round to the top, and so never counts.
 
   SLIMSTEP_INLINE void add(const MomentPair& pair) {
-    first_most = greater(first_most, magnitude(pair.first));
+    first_most = greater(first_most, as_bits(magnitude(pair.first)));
     second_most = greater(second_most, as_bits(pair.second));
     second_least_less_one = lesser(second_least_less_one, as_bits(pair.second) - 1U);
   }
@@ -42,7 +42,7 @@ class Codebook {
     constexpr std::uint32_t kWidest = 32U << 23;  // a factor of 2^32
     auto most = [](auto a, auto b) { return greater(a, b); };
     auto least = [](auto a, auto b) { return lesser(a, b); };
-    const float first = across_lanes(range.first_most, most);
+    const float first = scalar_float(across_lanes(range.first_most, most));
     const std::uint32_t top = across_lanes(range.second_most, most);
     std::uint32_t bottom = across_lanes(range.second_least_less_one, least) + 1;
     if (top - bottom > kWidest) bottom = top - kWidest;
@@ -57,24 +57,23 @@ class Codebook {
     const Floats root = to_floats(codes.first);
     const Bits second = codes.second * spacing_ + (top_ - (kSecondSteps + 1) * spacing_);
     return {root * magnitude(root) * (1 / kLargestSquared) * first_most_,
-            as_floats(codes.second == 0U ? Bits{} : second)};
+            as_floats(zero_with(second, codes.second))};
   }
 
   [[nodiscard]] SLIMSTEP_INLINE CodePair encode(const MomentPair& pair, Bits noise) const {
-    // Rounds up with a chance that is linear in M and not in its root, which would be biased.
+    // ⌊√(x − u·(1 − u)) + u⌋ rounds up with a chance that is linear in x. ⌊√x + u⌋ would be biased.
+    // u stays clear of 1, so that a rounding error cannot take the largest M up a code.
+    const Floats u = to_floats(noise) * 0x1.FFEp-33F + 0.5F;
     const Floats squared =
-        magnitude(pair.first) * (first_most_ > 0 ? kLargestSquared / first_most_ : 0);
-    const Bits below = truncated(square_root(squared));
-    const Floats chance = to_floats(noise ^ kSignBit) * 0x1p-32F + 0.5F;
-    const Floats threshold = to_floats(below) * (to_floats(below) + 2.0F * chance) + chance;
-    const Bits root = lesser(plus_one_if(squared > threshold, below), splat(+kLargestRoot));
+        magnitude(pair.first) * (first_most_ > 0 ? kLargestSquared / first_most_ : 0) + (u * u - u);
+    const Bits root = truncated(square_root(positive_part(squared)) + u);
 
     // The noise's low bits, as a number in [1, 2), count the steps from 1.
     const Bits bits = as_bits(pair.second);
     const Floats steps = to_floats(top_ - bits) * (1 / static_cast<float>(spacing_)) +
                          as_floats((noise & 0x7FFF80U) | 0x3F800000U);
     const Bits second = (kSecondSteps + 2) - lesser(truncated(steps), splat(kSecondSteps + 1));
-    return {negated_with(root, pair.first), bits == 0U ? Bits{} : second};
+    return {negated_with(root, pair.first), zero_with(second, bits)};
   }
 
  private:
@@ -86,9 +85,7 @@ class Codebook {
   std::uint32_t top_, spacing_;
 };
 
-/// The noise for `Codebook::encode`. Chances of a half round to nearest.
-SLIMSTEP_INLINE Bits codec_noise(const Moments& moments, Bits position) {
-  return moments.stochastic ? rounding_noise(position, moments.noise_seed) : splat(0x80400000U);
-}
+/// The noise that makes `Codebook::encode` round to nearest: both chances are a half.
+inline constexpr std::uint32_t kNearestCodeNoise = 0x00400000U;
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

@@ -26,10 +26,9 @@ class Levels {
   }
 
   /// Rounds up with probability equal to the dropped fraction, or else to the nearest level.
-  [[nodiscard]] SLIMSTEP_INLINE Bits encode(Floats x, const Weights& weights,
-                                            const Noise& noise) const {
+  [[nodiscard]] SLIMSTEP_INLINE Bits encode(Floats x, bool stochastic, Bits noise) const {
     // The noise is read as signed, so it lies either side of the half that rounds to nearest.
-    const Floats shift = to_floats(noise.bits()) * (weights.stochastic ? 0x1p-32F : 0) + 0.5F;
+    const Floats shift = to_floats(noise) * (stochastic ? 0x1p-32F : 0) + 0.5F;
     return lesser(truncated((x - least_) * density_ + shift), splat(255U));
   }
 

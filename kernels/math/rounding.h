@@ -68,12 +68,9 @@ SLIMSTEP_INLINE Bits to_f16(Floats x, Bits noise) {
 }
 
 /// The code that a 16-bit weight is stored as.
-SLIMSTEP_INLINE Bits encode_weight(Floats x, Dtype dtype, const Weights& weights, Bits position) {
-  if (!weights.stochastic) {
-    return dtype == Dtype::F16 ? nearest_f16(x) : to_bf16(x, nearest_bf16_noise(x));
-  }
-  const Bits noise = rounding_noise(position, weights.noise_seed) >> 16;
-  return dtype == Dtype::F16 ? to_f16(x, noise) : to_bf16(x, noise);
+SLIMSTEP_INLINE Bits encode_weight(Floats x, Dtype dtype, bool stochastic, Bits noise) {
+  if (!stochastic) return dtype == Dtype::F16 ? nearest_f16(x) : to_bf16(x, nearest_bf16_noise(x));
+  return dtype == Dtype::F16 ? to_f16(x, noise >> 16) : to_bf16(x, noise >> 16);
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

@@ -1,0 +1,48 @@
+// Adam's moments and direction for one run, in any format.
+#pragma once
+
+#include "kernels/cpu/state.h"
+
+namespace slimstep::kernels::SLIMSTEP_TARGET {
+
+/// Elements that are not usable keep their moments, and have a direction of zero.
+__attribute__((noinline, cold)) inline void advance_usable_ones(const Moments& moments,
+                                                                const Input& input,
+                                                                const AdamScalars& adam, Run run,
+                                                                RunMoments& next,
+                                                                float* directions) {
+  read_run(moments, run, [&](auto read) {
+    for_each_vector(0, run.size(), [&](std::int64_t j, int lanes) {
+      const Floats x = load(input, run.begin + j, lanes);
+      MomentPair pair = read(j, lanes);
+      store(directions + j, adam_direction(pair, x, is_usable(x), adam), lanes);
+      next.set(j, pair);
+    });
+  });
+}
+
+/// Writes only `next` and `directions`. Returns whether all of the input was usable.
+__attribute__((noinline)) inline bool advance_run(const Moments& moments, const Input& input,
+                                                  const AdamScalars& scalars, Run run,
+                                                  RunMoments& next, float* directions) {
+  const AdamScalars adam = scalars;  // No store can alias a copy, so it stays in registers.
+  Bits largest_square{};
+  visit(input, [&](const auto* all) SLIMSTEP_LAMBDA {
+    const auto* from = all + run.begin;
+    read_run(moments, run, [&](auto read) SLIMSTEP_LAMBDA {
+      for_each_vector(0, run.size(), [&](std::int64_t j, auto lanes) SLIMSTEP_LAMBDA {
+        const Floats x = stream(from + j, lanes);
+        // As bits, a NaN of either sign is larger than any number.
+        largest_square = greater(largest_square, as_bits(x * x));
+        const MomentPair pair = advanced(read(j, lanes), x, adam);
+        next.set(j, pair);
+        store(directions + j, direction_of(pair, adam), lanes);
+      });
+    });
+  });
+  if (all_lanes(largest_square <= scalar_bits(kLargestSquare))) return true;
+  advance_usable_ones(moments, input, adam, run, next, directions);
+  return false;
+}
+
+}  // namespace slimstep::kernels::SLIMSTEP_TARGET
