@@ -19,6 +19,9 @@ struct Queue {
   ParallelFor parallel_for = nullptr;  ///< Null runs on the calling thread.
 };
 
+/// Matrices that one launch serves on a GPU.
+inline constexpr int kTableCapacity = 64;
+
 template <class Job>
 using Kernel = void (*)(std::span<const Job>, const Queue&);
 

@@ -1,4 +1,4 @@
-// A thread's 8 consecutive elements, moved 16 bytes at a time. A warp then covers one run.
+// A thread's 8 elements of a warp's run, moved 16 bytes at a time where rows are aligned.
 //
 // Types are chosen at run time, by branches that a whole block takes alike, so one launch serves a
 // bucket of mixed types. `fetch` only issues loads and `widen` converts them, so that a thread has
@@ -19,21 +19,51 @@ struct Pack {
   SLIMSTEP_INLINE const T& operator[](int i) const { return item[i]; }
 };
 
+SLIMSTEP_INLINE int lane_offset() { return lane_index() * kPack; }
+
+/// Rows of an odd length are not aligned for wide accesses. Their elements are dealt to the lanes
+/// in turn, so that the narrow ones are coalesced. It depends on the shape alone, as sums must.
+SLIMSTEP_INLINE int stride_for(std::int64_t cols) { return cols % kPack == 0 ? 1 : kWarpSize; }
+
+/// A count that is only compared with places in one pack needs no 64 bits.
+SLIMSTEP_INLINE int up_to_a_pack(std::int64_t count) {
+  return static_cast<int>(lesser<std::int64_t>(count, kPack));
+}
+
 /// Where a thread's elements are. `count` is below kPack, or zero, at the end of the data.
 struct Slice {
   std::int64_t index;
   int count;
-  SLIMSTEP_INLINE Slice(std::int64_t index, std::int64_t end)
-      : index(index),
-        count(
-            static_cast<int>(greater<std::int64_t>(lesser<std::int64_t>(end - index, kPack), 0))) {}
-};
+  int stride = 1;
 
-SLIMSTEP_INLINE int lane_offset() { return lane_index() * kPack; }
+  SLIMSTEP_INLINE Slice(std::int64_t index, std::int64_t end)
+      : index(index), count(up_to_a_pack(greater<std::int64_t>(end - index, 0))) {}
+
+  /// This lane's share of the run that starts at `begin`.
+  SLIMSTEP_INLINE Slice(std::int64_t begin, std::int64_t end, int stride)
+      : Slice(begin + lane_offset(), end) {
+    if (stride == 1) return;
+    const auto length = greater<std::int64_t>(lesser<std::int64_t>(end - begin, kRunLength), 0);
+    index = begin + lane_index();
+    count = (static_cast<int>(length) - lane_index() + kWarpSize - 1) / kWarpSize;
+    this->stride = stride;
+  }
+
+  /// How far element `i` is from the first.
+  [[nodiscard]] SLIMSTEP_INLINE int at(int i) const { return i * stride; }
+
+  /// The same places in an array whose element 0 lines up with this one's `origin`.
+  [[nodiscard]] SLIMSTEP_INLINE Slice from(std::int64_t origin) const {
+    Slice moved = *this;
+    moved.index -= origin;
+    return moved;
+  }
+};
 
 /// Whether one aligned access of `bytes` may start at `address`.
 SLIMSTEP_INLINE bool is_whole(const void* address, Slice slice, unsigned bytes = 16) {
-  return slice.count == kPack && reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
+  return slice.count == kPack && slice.stride == 1 &&
+         reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
 }
 
 SLIMSTEP_INLINE void unpack(uint4 words, Pack<Bits>& into, int first) {
@@ -49,20 +79,21 @@ SLIMSTEP_INLINE Pack<Bits> fetch(const void* data, Dtype dtype, Slice slice) {
   if (dtype == Dtype::F32) {
     const float* from = static_cast<const float*>(data) + slice.index;
     if (is_whole(from, slice)) {
-      unpack(reinterpret_cast<const uint4*>(from)[0], raw, 0);
-      unpack(reinterpret_cast<const uint4*>(from)[1], raw, 4);
+      const Sector sector = get(reinterpret_cast<const Sector*>(from));
+      unpack(sector.low, raw, 0);
+      unpack(sector.high, raw, 4);
     } else {
       SLIMSTEP_UNROLL
-      for (int i = 0; i < kPack; ++i) raw[i] = i < slice.count ? as_bits(from[i]) : 0;
+      for (int i = 0; i < kPack; ++i) raw[i] = as_bits(get(from + slice.at(i), i < slice.count));
     }
   } else {
     const std::uint16_t* from = static_cast<const std::uint16_t*>(data) + slice.index;
     if (is_whole(from, slice)) {
-      unpack(*reinterpret_cast<const uint4*>(from), raw, 0);
+      unpack(get(reinterpret_cast<const uint4*>(from)), raw, 0);
     } else {
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        if (i < slice.count) raw[i / 2] |= static_cast<Bits>(from[i]) << (i % 2 * 16);
+        raw[i / 2] |= Bits{get(from + slice.at(i), i < slice.count)} << (i % 2 * 16);
       }
     }
   }
@@ -92,19 +123,30 @@ SLIMSTEP_INLINE Pack<float> load(const float* data, Slice slice) {
   return widen(fetch(data, Dtype::F32, slice), Dtype::F32);
 }
 
+SLIMSTEP_INLINE Sector as_sector(const Pack<float>& x) {
+  auto four = [&](int i) {
+    return uint4{as_bits(x[i]), as_bits(x[i + 1]), as_bits(x[i + 2]), as_bits(x[i + 3])};
+  };
+  return {four(0), four(4)};
+}
+
 SLIMSTEP_INLINE void store(void* data, Slice slice, const Pack<float>& x) {
   float* to = static_cast<float*>(data) + slice.index;
   if (is_whole(to, slice)) {
-    SLIMSTEP_UNROLL
-    for (int i = 0; i < kPack; i += 4) {
-      *reinterpret_cast<uint4*>(to + i) = {as_bits(x[i]), as_bits(x[i + 1]), as_bits(x[i + 2]),
-                                           as_bits(x[i + 3])};
-    }
+    put(reinterpret_cast<Sector*>(to), as_sector(x));
   } else {
     SLIMSTEP_UNROLL
-    for (int i = 0; i < kPack; ++i) {
-      if (i < slice.count) to[i] = x[i];
-    }
+    for (int i = 0; i < kPack; ++i) put(to + slice.at(i), x[i], i < slice.count);
+  }
+}
+
+/// Stores the warp's packs as a whole run, in shared memory that is aligned to 16 bytes.
+SLIMSTEP_INLINE void stage(float* run, int stride, const Pack<float>& x) {
+  if (stride == 1) {
+    reinterpret_cast<Sector*>(run)[lane_index()] = as_sector(x);
+  } else {
+    SLIMSTEP_UNROLL
+    for (int i = 0; i < kPack; ++i) run[lane_index() + i * kWarpSize] = x[i];
   }
 }
 
@@ -112,22 +154,22 @@ SLIMSTEP_INLINE void store_16_bits(void* data, Slice slice, const Pack<Bits>& co
   std::uint16_t* to = static_cast<std::uint16_t*>(data) + slice.index;
   if (is_whole(to, slice)) {
     auto pair = [&](int i) { return codes[i] | codes[i + 1] << 16; };
-    *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+    put(reinterpret_cast<uint4*>(to), {pair(0), pair(2), pair(4), pair(6)});
   } else {
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      if (i < slice.count) to[i] = static_cast<std::uint16_t>(codes[i]);
+      put(to + slice.at(i), static_cast<std::uint16_t>(codes[i]), i < slice.count);
     }
   }
 }
 
 SLIMSTEP_INLINE uint2 fetch_bytes(const void* data, Slice slice) {
   const std::uint8_t* from = static_cast<const std::uint8_t*>(data) + slice.index;
-  if (is_whole(from, slice, 8)) return *reinterpret_cast<const uint2*>(from);
+  if (is_whole(from, slice, 8)) return get(reinterpret_cast<const uint2*>(from));
   uint2 raw{};
   SLIMSTEP_UNROLL
   for (int i = 0; i < kPack; ++i) {
-    if (i < slice.count) (i < 4 ? raw.x : raw.y) |= static_cast<Bits>(from[i]) << (i % 4 * 8);
+    (i < 4 ? raw.x : raw.y) |= Bits{get(from + slice.at(i), i < slice.count)} << (i % 4 * 8);
   }
   return raw;
 }
@@ -142,11 +184,11 @@ SLIMSTEP_INLINE void store_bytes(void* data, Slice slice, const Pack<Bits>& code
   SLIMSTEP_UNROLL
   for (int i = 0; i < kPack; ++i) (i < 4 ? raw.x : raw.y) |= (codes[i] & 0xFFU) << (i % 4 * 8);
   if (is_whole(to, slice, 8)) {
-    *reinterpret_cast<uint2*>(to) = raw;
+    put(reinterpret_cast<uint2*>(to), raw);
   } else {
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      if (i < slice.count) to[i] = static_cast<std::uint8_t>(byte_of(raw, i));
+      put(to + slice.at(i), static_cast<std::uint8_t>(byte_of(raw, i)), i < slice.count);
     }
   }
 }
@@ -155,11 +197,12 @@ SLIMSTEP_INLINE void store_bytes(void* data, Slice slice, const Pack<Bits>& code
 inline constexpr std::int64_t kTaskElements = std::int64_t{4} * kWarps * kRunLength;
 
 /// Shares the runs of [begin, end) among the warps, and calls `body` with each thread's slice.
+/// The counter is the same for the whole block: one for each warp makes the kernels spill.
 template <class Body>
 SLIMSTEP_INLINE void for_each_run(std::int64_t begin, std::int64_t end, Body body) {
-  for (std::int64_t run = begin / kRunLength + warp_index(); run * kRunLength < end;
-       run += kWarps) {
-    body(Slice(run * kRunLength + lane_offset(), end));
+  for (std::int64_t first = begin; first < end; first += std::int64_t{kWarps} * kRunLength) {
+    if (first + std::int64_t{warp_index()} * kRunLength >= end) break;
+    body(Slice(first + std::int64_t{thread_index()} * kPack, end));
   }
 }
 
@@ -167,25 +210,51 @@ inline constexpr std::int64_t kTaskRuns = kTaskElements / kRunLength;
 
 /// The same for the runs whose indices are in `indices`. `body` also gets the run's index.
 template <class Body>
-SLIMSTEP_INLINE void for_each_run(const Runs& runs, Range indices, Body body) {
-  for (std::int64_t index = indices.begin + warp_index(); index < indices.end; index += kWarps) {
+SLIMSTEP_INLINE void for_each_run(const Runs& runs, Range indices, int stride, Body body) {
+  for (std::int64_t first = indices.begin; first < indices.end; first += kWarps) {
+    const std::int64_t index = first + warp_index();
+    if (index >= indices.end) break;
     const Run run = runs[index];
-    body(Slice(run.begin + lane_offset(), run.end), index);
+    body(Slice(run.begin, run.end, stride), index);
   }
 }
 
-/// The low words of the slice's global indices.
-SLIMSTEP_INLINE Pack<Bits> positions(const Shard& shard, Slice slice) {
-  auto position = static_cast<Bits>(shard.global_index(slice.index));
-  if (shard.cols == shard.global_cols) return pack_of([&](int i) { return position + i; });
-  std::int64_t left_in_row = shard.cols - slice.index % shard.cols;
-  return pack_of([&](int /*i*/) {
-    if (left_in_row-- == 0) {
-      position += static_cast<Bits>(shard.global_cols - shard.cols);
-      left_in_row = shard.cols - 1;
-    }
-    return position++;
-  });
-}
+/// The low words of a slice's global indices. They take two registers until `all` is called.
+class Positions {
+ public:
+  /// Only consecutive elements may cross a row's end.
+  SLIMSTEP_INLINE Positions(const Shard& shard, Slice slice)
+      : shard_(shard),
+        first_(static_cast<Bits>(shard.global_index(slice.index))),
+        stride_(slice.stride) {
+    if (shard.cols == shard.global_cols || slice.stride != 1) return;
+    left_in_row_ = up_to_a_pack(shard.cols - slice.index % shard.cols);
+  }
+
+  /// For a slice that is indexed from the start of its row, which needs no division.
+  SLIMSTEP_INLINE Positions(const Shard& shard, std::int64_t row, Slice in_row)
+      : shard_(shard),
+        first_(static_cast<Bits>(shard.global_index(row, in_row.index))),
+        stride_(in_row.stride) {}
+
+  [[nodiscard]] SLIMSTEP_INLINE Pack<Bits> all() const {
+    if (left_in_row_ == kPack) return pack_of([&](int i) { return first_ + i * stride_; });
+    Bits position = first_;
+    int left = left_in_row_;
+    return pack_of([&](int /*i*/) {
+      if (left-- == 0) {
+        position += static_cast<Bits>(shard_.global_cols - shard_.cols);
+        left = up_to_a_pack(shard_.cols) - 1;
+      }
+      return position++;
+    });
+  }
+
+ private:
+  const Shard& shard_;
+  Bits first_;
+  int stride_;
+  int left_in_row_ = kPack;
+};
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

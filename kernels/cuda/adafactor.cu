@@ -52,24 +52,40 @@ struct FactorTasks {
 };
 
 SLIMSTEP_INLINE Pack<float> normalized_slice(const AdafactorJob& job, Slice slice) {
-  const Pack<float> x = widen(fetch(job.input, slice), job.input.dtype);
   const std::int64_t cols = job.shard.cols;
-  std::int64_t row = slice.index / cols;
-  std::int64_t col = slice.index % cols;
-  std::int64_t row_in_batch = row % job.batch_rows;
-  const float* col_factors = job.col_factors + row / job.batch_rows * cols;
+  const std::int64_t row = slice.index / cols;
+  const std::int64_t col = slice.index - row * cols;
+  const std::int64_t batch = row / job.batch_rows;
+  const float* row_factor = job.row_factors + row;
+  const float* col_factor = job.col_factors + batch * cols + col;
+  int cols_left = up_to_a_pack(cols - col);
+  int rows_left = up_to_a_pack((batch + 1) * job.batch_rows - row);
+  const Pack<float> x = widen(fetch(job.input, slice), job.input.dtype);
   return pack_of([&](int i) {
     if (i >= slice.count) return 0.0F;
-    if (col == cols) {
-      col = 0;
-      ++row;
-      if (++row_in_batch == job.batch_rows) {
-        row_in_batch = 0;
-        col_factors += cols;
+    if (cols_left-- == 0) {
+      cols_left = up_to_a_pack(cols) - 1;
+      ++row_factor;
+      if (--rows_left == 0) {
+        rows_left = up_to_a_pack(job.batch_rows);
+      } else {
+        col_factor -= cols;
       }
     }
-    return normalized(x[i], job.row_factors[row], col_factors[col++]);
+    return normalized(x[i], *row_factor, *col_factor++);
   });
+}
+
+/// The same for a slice of a run that lies in one row.
+SLIMSTEP_INLINE Pack<float> normalized_slice(const AdafactorJob& job, std::int64_t row,
+                                             Slice slice) {
+  const std::int64_t cols = job.shard.cols;
+  const Pack<float> factors =
+      load(job.col_factors + row / job.batch_rows * cols, slice.from(row * cols));
+  const Pack<float> x = widen(fetch(job.input, slice), job.input.dtype);
+  const float row_factor = job.row_factors[row];
+  return pack_of(
+      [&](int i) { return i < slice.count ? normalized(x[i], row_factor, factors[i]) : 0.0F; });
 }
 
 struct NormTasks {
@@ -124,25 +140,32 @@ struct ApplyTasks {
     const StepScalars step = *job.step;
     const Runs runs = Runs::of(job.shard, Format::kHasRanges);
     const Range indices(task, kAdafactorRuns, runs.count());
-    for_each_run(runs, indices, [&](Slice slice, std::int64_t run) {
-      const Pack<float> unit = normalized_slice(job, slice);
-      Pack<float> update = pack_of([&](int i) { return step.size * unit[i]; });
-      if (job.momentum.first != nullptr) {
-        const Pack<MomentPair> last = read(job.momentum, slice, run);
-        update = pack_of(
-            [&](int i) { return job.beta1 * last[i].first + job.one_minus_beta1 * update[i]; });
-        write(job.momentum, job.shard, slice, run, pack_of([&](int i) {
-                return MomentPair{update[i], 0};
-              }));
-      }
-      if (job.out != nullptr) return store(job.out, slice, update);
-      const Format weights(job.weights, slice, run);
-      const Pack<float> w = weights.values();
-      weights.write(pack_of([&](int i) {
-                      return stepped(w[i], update[i], {1, step.shrink});
-                    }),
-                    positions(job.shard, slice));
-    });
+    constexpr bool kByRow = Format::kHasRanges;
+    for_each_run(
+        runs, indices, kByRow ? stride_for(runs.cols) : 1, [&](Slice slice, std::int64_t run) {
+          const std::int64_t row = run / runs.per_row;
+          const Positions positions = kByRow
+                                          ? Positions(job.shard, row, slice.from(row * runs.cols))
+                                          : Positions(job.shard, slice);
+          const Pack<float> unit =
+              kByRow ? normalized_slice(job, row, slice) : normalized_slice(job, slice);
+          Pack<float> update = pack_of([&](int i) { return step.size * unit[i]; });
+          if (job.momentum.first != nullptr) {
+            const Pack<MomentPair> last = read(job.momentum, slice, run);
+            update = pack_of(
+                [&](int i) { return job.beta1 * last[i].first + job.one_minus_beta1 * update[i]; });
+            write(job.momentum, positions, slice, run, pack_of([&](int i) {
+                    return MomentPair{update[i], 0};
+                  }));
+          }
+          if (job.out != nullptr) return store(job.out, slice, update);
+          const Format weights(job.weights, slice, run);
+          const Pack<float> w = weights.values();
+          weights.write(pack_of([&](int i) {
+                          return stepped(w[i], update[i], {1, step.shrink});
+                        }),
+                        positions.all());
+        });
   }
 };
 

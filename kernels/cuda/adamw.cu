@@ -15,7 +15,9 @@ struct AdamWTasks {
     if (job.is_cancelled()) return;
     const AdamScalars adam = job.scalars();
     const Runs runs = Runs::of(job.shard, Format::kHasRanges);
-    for_each_run(runs, Range(task, kTaskRuns, runs.count()), [&](Slice slice, std::int64_t run) {
+    const Range indices(task, kTaskRuns, runs.count());
+    const int stride = Format::kHasRanges ? stride_for(job.shard.cols) : 1;
+    for_each_run(runs, indices, stride, [&](Slice slice, std::int64_t run) {
       const Pack<Bits> raw_gradient = fetch(job.gradient, slice);
       const Format weights(job.weights, slice, run);
       Pack<MomentPair> pairs = read(job.moments, slice, run);
@@ -30,8 +32,9 @@ struct AdamWTasks {
         all_usable = all_usable && usable;
       }
       if (!all_usable) *job.skipped = 1;
-      weights.write(w, positions(job.shard, slice));
-      write(job.moments, job.shard, slice, run, pairs);
+      const Positions positions(job.shard, slice);
+      weights.write(w, positions.all());
+      write(job.moments, positions, slice, run, pairs);
     });
   }
 };

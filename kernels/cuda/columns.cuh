@@ -24,13 +24,14 @@ struct ColumnSums {
 /// This thread's slice of `row`, which is empty if the row is not `present`.
 SLIMSTEP_INLINE Slice strip_slice(const Shard& shard, Range strip, std::int64_t row, bool present) {
   const std::int64_t start = present ? row * shard.cols : 0;
-  return {start + strip.begin + lane_offset(), present ? start + strip.end : 0};
+  return {start + strip.begin, present ? start + strip.end : 0, stride_for(shard.cols)};
 }
 
 /// Adds the warps' sums in order, and writes one value for each column of the strip.
-SLIMSTEP_INLINE void store_column_totals(const Pack<float>& own, Range strip, float* out) {
+SLIMSTEP_INLINE void store_column_totals(const Pack<float>& own, const Shard& shard, Range strip,
+                                         float* out) {
   alignas(16) __shared__ float sums[kWarps][kRunLength];
-  store(sums[warp_index()], Slice(lane_offset(), kRunLength), own);
+  stage(sums[warp_index()], stride_for(shard.cols), own);
   __syncthreads();
   float total = 0;
   SLIMSTEP_UNROLL

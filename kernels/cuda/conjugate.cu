@@ -14,7 +14,8 @@ struct PartTasks {
     const Runs runs = Runs::of(job.shard, job.runs_by_row);
     const Range indices(part, kConjugateRuns, runs.count());
     ConjugateSums sums;
-    for_each_run(runs, indices, [&](Slice slice, std::int64_t run) {
+    const int stride = job.runs_by_row ? stride_for(job.shard.cols) : 1;
+    for_each_run(runs, indices, stride, [&](Slice slice, std::int64_t run) {
       const Pack<Bits> raw_gradient = fetch(job.gradient, slice);
       const Pack<MomentPair> pairs = read(job.moments, slice, run);
       const Pack<float> g = widen(raw_gradient, job.gradient.dtype);

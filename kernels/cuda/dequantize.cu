@@ -15,7 +15,7 @@ struct DequantizeTasks {
     float sum = 0;
     for (std::int64_t k = 0; k < runs.per_row; ++k) {
       const Run run = runs.in_row(row, k);
-      const Slice slice(run.begin + lane_offset(), run.end);
+      const Slice slice(run.begin, run.end, stride_for(job.cols));
       const Pack<float> w = ByteWeights(job.from, slice, run.index).values();
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) sum += i < slice.count ? w[i] * w[i] : 0.0F;

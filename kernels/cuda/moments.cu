@@ -44,7 +44,7 @@ struct MomentsTasks {
         x[i] = adam_direction(pairs[i], x[i], is_usable(x[i]), job.adam);
       }
       store(job.values, slice, x);
-      write(job.moments, job.shard, slice, run, pairs);
+      write(job.moments, Positions(job.shard, slice), slice, run, pairs);
     });
     if (job.direction_norms != nullptr) {
       __syncthreads();

@@ -12,8 +12,9 @@ struct RecodeTasks {
   static SLIMSTEP_INLINE void run(const RecodeJob& job, std::int64_t task) {
     const Runs runs = runs_of(job);
     const Shard shard{1, job.count, 1, job.count, 0, 0};
-    for_each_run(runs, Range(task, kTaskRuns, runs.count()), [&](Slice slice, std::int64_t run) {
-      write(job.to, shard, slice, run, read(job.from, slice, run));
+    const Range indices(task, kTaskRuns, runs.count());
+    for_each_run(runs, indices, /*stride=*/1, [&](Slice slice, std::int64_t run) {
+      write(job.to, Positions(shard, slice), slice, run, read(job.from, slice, run));
     });
   }
 };

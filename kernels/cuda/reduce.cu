@@ -14,15 +14,17 @@ SLIMSTEP_INLINE void reduce_rows(const ReduceJob& job, std::int64_t task) {
   const std::int64_t first = (task * kWarps + warp_index()) * kRowsAtOnce;
   float squares[kRowsAtOnce] = {};
   float products[kRowsAtOnce] = {};
-  for (std::int64_t col = lane_offset(); col < cols; col += kRunLength) {
+  const int stride = stride_for(cols);
+  for (std::int64_t col = 0; col < cols; col += kRunLength) {
     Pack<Bits> raw[kRowsAtOnce];
     SLIMSTEP_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
       const std::int64_t start = (first + r) * cols;
-      raw[r] = fetch(job.gradient, Slice(start + col, lesser(start + cols, job.shard.size())));
+      const std::int64_t end = lesser(start + cols, job.shard.size());
+      raw[r] = fetch(job.gradient, Slice(start + col, end, stride));
     }
     const Pack<float> p =
-        job.factors != nullptr ? load(job.factors, Slice(col, cols)) : Pack<float>{};
+        job.factors != nullptr ? load(job.factors, Slice(col, cols, stride)) : Pack<float>{};
     SLIMSTEP_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
       const Pack<float> g = widen(raw[r], job.gradient.dtype);
@@ -63,8 +65,9 @@ SLIMSTEP_INLINE void reduce_columns(const ReduceJob& job, std::int64_t task) {
     for (int r = 0; r < kRowsAtOnce; ++r) sums.add(raw[r], job.gradient.dtype, factors[r]);
   }
   float* squares = job.partials + band * job.shard.cols;
-  store_column_totals(sums.squares, strip, squares);
-  store_column_totals(sums.products, strip, squares + partial_count(job) * job.shard.cols);
+  store_column_totals(sums.squares, job.shard, strip, squares);
+  store_column_totals(sums.products, job.shard, strip,
+                      squares + partial_count(job) * job.shard.cols);
 }
 
 struct ReduceTasks {

@@ -27,6 +27,30 @@ SLIMSTEP_INLINE T exchange(T value, int distance) {
   return __shfl_xor_sync(0xFFFFFFFFU, value, distance);
 }
 
+/// Eight floats, which move as two adjacent halves.
+struct Sector {
+  uint4 low, high;
+};
+
+/// Packs move to and from global memory through these, where the emulator can count them.
+template <class T>
+SLIMSTEP_INLINE T get(const T* from, bool present = true) {
+  return present ? *from : T{};
+}
+
+template <class T>
+SLIMSTEP_INLINE void put(T* to, const T& value, bool present) {
+  if (present) *to = value;
+}
+
+// nvcc splits a plain wide store, to share its instructions with the narrow ones beside it.
+SLIMSTEP_INLINE void put(uint2* to, uint2 value) { __stwb(to, value); }
+SLIMSTEP_INLINE void put(uint4* to, uint4 value) { __stwb(to, value); }
+SLIMSTEP_INLINE void put(Sector* to, const Sector& value) {
+  put(&to->low, value.low);
+  put(&to->high, value.high);
+}
+
 SLIMSTEP_INLINE int count_bits(std::uint32_t x) { return __popc(x); }
 
 // Integers only, whose sum does not depend on the order.

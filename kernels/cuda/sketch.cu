@@ -18,6 +18,7 @@ SLIMSTEP_INLINE void sketch_row(const ReduceJob& job, std::int64_t row, float* s
   const SketchRuns runs(job);
   const std::int64_t start = row * runs.length;
   float* out = job.projected + row * job.rank;
+  const int stride = stride_for(runs.length);
   float squares = 0;
   // An empty row still writes its zeros.
   for (std::int64_t begin = 0; begin == 0 || begin < runs.length; begin += kChunk) {
@@ -25,17 +26,17 @@ SLIMSTEP_INLINE void sketch_row(const ReduceJob& job, std::int64_t row, float* s
     Pack<Bits> raw[kChunkPacks];
     SLIMSTEP_UNROLL
     for (int p = 0; p < kChunkPacks; ++p) {
-      const int offset = (p * kThreads + thread_index()) * kPack;
-      raw[p] = fetch(job.gradient, Slice(start + begin + offset, start + end));
+      const int offset = (p * kWarps + warp_index()) * kRunLength;
+      raw[p] = fetch(job.gradient, Slice(start + begin + offset, start + end, stride));
     }
     SLIMSTEP_UNROLL
     for (int p = 0; p < kChunkPacks; ++p) {
-      const int offset = (p * kThreads + thread_index()) * kPack;
-      const Pack<float> signs = load(job.factors, Slice(begin + offset, end));
+      const int offset = (p * kWarps + warp_index()) * kRunLength;
+      const Pack<float> signs = load(job.factors, Slice(begin + offset, end, stride));
       const Pack<float> g = widen(raw[p], job.gradient.dtype);
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) squares += g[i] * g[i];
-      store(staged, Slice(offset, kChunk), pack_of([&](int i) { return g[i] * signs[i]; }));
+      stage(staged + offset, stride, pack_of([&](int i) { return g[i] * signs[i]; }));
     }
     __syncthreads();
     const std::int64_t first_run = begin == 0 ? 0 : (begin + runs.lead) / job.rank;
@@ -72,8 +73,10 @@ SLIMSTEP_INLINE void sketch_columns(const ReduceJob& job, std::int64_t task, flo
       sums.add(fetch(job.gradient, strip_slice(job.shard, strip, row, true)), job.gradient.dtype,
                job.factors[row]);
     }
+    const Slice own(0, kRunLength, stride_for(job.shard.cols));
+    float* const line = tile + (j * kTileStride + own.index);
     SLIMSTEP_UNROLL
-    for (int i = 0; i < kPack; ++i) tile[j * kTileStride + lane_offset() + i] = sums.products[i];
+    for (int i = 0; i < kPack; ++i) line[own.at(i)] = sums.products[i];
   }
   __syncthreads();
   const int j = thread_index() % kSketchOutputs;
@@ -81,7 +84,7 @@ SLIMSTEP_INLINE void sketch_columns(const ReduceJob& job, std::int64_t task, flo
        col += kThreads / kSketchOutputs) {
     job.projected[(strip.begin + col) * job.rank + outputs.begin + j] = tile[j * kTileStride + col];
   }
-  store_column_totals(sums.squares, strip, job.partials + part * job.shard.cols);
+  store_column_totals(sums.squares, job.shard, strip, job.partials + part * job.shard.cols);
 }
 
 struct SketchTasks {

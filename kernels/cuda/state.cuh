@@ -30,7 +30,7 @@ SLIMSTEP_INLINE Pack<MomentPair> read(const Moments& moments, Slice slice, std::
   return pack_of([&](int i) { return MomentPair{first[i], second[i]}; });
 }
 
-SLIMSTEP_INLINE void write(const Moments& moments, const Shard& shard, Slice slice,
+SLIMSTEP_INLINE void write(const Moments& moments, const Positions& positions, Slice slice,
                            std::int64_t run, const Pack<MomentPair>& pairs) {
   const Slice second = second_slice(moments, slice);
   if (moments.format == StateFormat::F32) {
@@ -38,7 +38,7 @@ SLIMSTEP_INLINE void write(const Moments& moments, const Shard& shard, Slice sli
     store(moments.second, second, pack_of([&](int i) { return pairs[i].second; }));
     return;
   }
-  const Pack<Bits> position = positions(shard, slice);
+  const Pack<Bits> position = positions.all();
   auto noise = [&](int i) { return rounding_noise(position[i], moments.noise_seed); };
   if (moments.format == StateFormat::BF16) {
     const auto codes =

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <type_traits>
 
 #include "kernels/math/lanes.h"
 #include "kernels/operations.h"
@@ -13,13 +14,14 @@ inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
 /// Caps a thread at 64 registers, which leaves at least half occupancy.
 inline constexpr int kResidentBlocks = 4;
-/// Jobs in one launch.
-inline constexpr int kTableCapacity = 64;
 
 template <class Job>
 struct Table {
-  Job jobs[kTableCapacity];
-  unsigned first_block[kTableCapacity];
+  /// A sketch generates both its signs and its shifts.
+  static constexpr int kCapacity = kTableCapacity * (std::is_same_v<Job, GenerateJob> ? 2 : 1);
+
+  Job jobs[kCapacity];
+  unsigned first_block[kCapacity];
   int size;
 };
 
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     run_table(const __grid_constant__ Table<Job> table) {
   int job = 0;
   SLIMSTEP_UNROLL
-  for (int stride = kTableCapacity / 2; stride > 0; stride /= 2) {
+  for (int stride = Table<Job>::kCapacity / 2; stride > 0; stride /= 2) {
     if (job + stride < table.size && table.first_block[job + stride] <= blockIdx.x) job += stride;
   }
   Tasks::run(table.jobs[job], blockIdx.x - table.first_block[job]);
@@ -55,7 +57,7 @@ void for_each_task(std::span<const Job> jobs, const Queue& queue) {
     const std::int64_t count = Tasks::count(job);
     if (count == 0) continue;
     if (count > kMostBlocks) throw std::length_error("a tensor is too large for one CUDA grid");
-    if (table.size == kTableCapacity || blocks + count > kMostBlocks) flush();
+    if (table.size == Table<Job>::kCapacity || blocks + count > kMostBlocks) flush();
     table.jobs[table.size] = job;
     table.first_block[table.size++] = static_cast<unsigned>(blocks);
     blocks += count;

@@ -24,18 +24,18 @@ struct UpdateTasks {
     const bool by_column = job.scales != nullptr && job.side == Side::Left;
     const float row_scale = job.scales != nullptr && !by_column ? job.scales[row] : 1.0F;
     for (std::int64_t run = cols.begin; run < cols.end; run += kRunLength) {
-      const std::int64_t col = run + lane_offset();
-      const Slice slice(row_start + col, row_start + cols.end);
+      const Slice slice(row_start + run, row_start + cols.end, stride_for(job.shard.cols));
+      const Slice in_row = slice.from(row_start);
       const Pack<Bits> raw_direction = fetch(job.direction, slice);
       const Format weights(job.weights, slice,
                            row * ceil_div(job.shard.cols, kRunLength) + run / kRunLength);
-      const Pack<float> scale = by_column ? load(job.scales, Slice(col, cols.end))
-                                          : pack_of([&](int /*i*/) { return row_scale; });
+      const Pack<float> scale =
+          by_column ? load(job.scales, in_row) : pack_of([&](int /*i*/) { return row_scale; });
       const Pack<float> direction = widen(raw_direction, job.direction.dtype);
       const Pack<float> w = weights.values();
-      const auto first = static_cast<Bits>(job.shard.global_index(row, col));
+
       weights.write(pack_of([&](int i) { return stepped(w[i], scale[i] * direction[i], step); }),
-                    pack_of([&](int i) { return first + i; }));
+                    Positions(job.shard, row, in_row).all());
     }
   }
 };

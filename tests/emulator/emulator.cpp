@@ -1,12 +1,9 @@
-// The fortified longjmp refuses to change stacks, which is what it is used for here.
-#undef _FORTIFY_SOURCE
-
 #include "tests/emulator/emulator.h"
 
+#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
 #include <array>
-#include <csetjmp>
 #include <memory>
 #include <stdexcept>
 
@@ -21,9 +18,12 @@ constexpr std::size_t kStackBytes = std::size_t{128} * 1024;
 
 enum class Status : std::uint8_t { Ready, AtShuffle, AtBarrier, Done };
 
+/// What the compiler's own setjmp saves.
+using ResumePoint = std::array<void*, 5>;
+
 struct Fiber {
   std::unique_ptr<char[]> stack;
-  std::jmp_buf resume_point;
+  ResumePoint resume_point;
   Status status;
   int barriers_met;
   int distance;
@@ -32,7 +32,7 @@ struct Fiber {
 
 struct Machine {
   std::array<Fiber, kMostThreads> fibers;
-  std::jmp_buf scheduler;
+  ResumePoint scheduler;
   const std::function<void()>* kernel = nullptr;
   unsigned block = 0, thread = 0;
   Order order = Order::Forward;
@@ -44,16 +44,34 @@ unsigned in_order(unsigned i, unsigned count) {
   return machine.order == Order::Forward ? i : count - 1 - i;
 }
 
-// ucontext only starts a fiber. Switches use _longjmp, since swapcontext makes a system call.
+// ucontext only starts a fiber, since swapcontext makes a system call. The C library's longjmp is
+// avoided too: AddressSanitizer and _FORTIFY_SOURCE both take a change of stacks for a fault.
+// Without `noipa`, GCC lets callers keep values in registers that these seem not to touch.
+#if __has_attribute(noipa)
+#define SLIMSTEP_CHANGES_STACKS __attribute__((noipa, no_sanitize_address))
+#else
+#define SLIMSTEP_CHANGES_STACKS __attribute__((noinline, no_sanitize_address))
+#endif
+
+SLIMSTEP_CHANGES_STACKS void jump(ResumePoint& to) { __builtin_longjmp(to.data(), 1); }
+
+SLIMSTEP_CHANGES_STACKS void switch_stacks(ResumePoint& from, ResumePoint& to) {
+  if (__builtin_setjmp(from.data()) == 0) jump(to);
+}
+
+SLIMSTEP_CHANGES_STACKS void start(const ucontext_t& context) {
+  if (__builtin_setjmp(machine.scheduler.data()) == 0) setcontext(&context);
+}
+
 void suspend(Status status) {
   Fiber& fiber = machine.fibers[machine.thread];
   fiber.status = status;
-  if (_setjmp(fiber.resume_point) == 0) _longjmp(machine.scheduler, 1);
+  switch_stacks(fiber.resume_point, machine.scheduler);
 }
 
 void resume(unsigned thread) {
   machine.thread = thread;
-  if (_setjmp(machine.scheduler) == 0) _longjmp(machine.fibers[thread].resume_point, 1);
+  switch_stacks(machine.scheduler, machine.fibers[thread].resume_point);
 }
 
 void fiber_main() {
@@ -68,6 +86,7 @@ void prepare(unsigned thread) {
   Fiber& fiber = machine.fibers[thread];
   if (fiber.stack && fiber.status == Status::Done) return;
   if (!fiber.stack) fiber.stack.reset(new char[kStackBytes]);
+  ASAN_UNPOISON_MEMORY_REGION(fiber.stack.get(), kStackBytes);
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = fiber.stack.get();
@@ -75,7 +94,7 @@ void prepare(unsigned thread) {
   context.uc_link = nullptr;
   makecontext(&context, fiber_main, 0);
   machine.thread = thread;
-  if (_setjmp(machine.scheduler) == 0) setcontext(&context);
+  start(context);
 }
 
 unsigned count_with(Status status, unsigned first, unsigned count) {

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "tests/emulator/emulator.h"
+#include "tests/emulator/traffic.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 #define __global__
@@ -42,6 +43,22 @@ T exchange(T value, int distance) {
   bits = emulator::exchange(bits, distance);
   std::memcpy(&value, &bits, sizeof(T));
   return value;
+}
+
+struct Sector {
+  uint4 low, high;
+};
+
+template <class T>
+T get(const T* from, bool present = true) {
+  if (emulator::Traffic::is_watched()) emulator::Traffic::note({from, sizeof(T), false, present});
+  return present ? *from : T{};
+}
+
+template <class T>
+void put(T* to, const T& value, bool present = true) {
+  if (emulator::Traffic::is_watched()) emulator::Traffic::note({to, sizeof(T), true, present});
+  if (present) *to = value;
 }
 
 inline int count_bits(std::uint32_t x) { return std::popcount(x); }

@@ -7,8 +7,14 @@
 namespace slimstep::testing {
 namespace {
 
+/// With int8 weights the kernels work row by row, also when the update goes elsewhere.
+enum class Destination : std::uint8_t { Weights, Input, InputBesideInt8 };
+constexpr Destination kDestinations[] = {Destination::Weights, Destination::Input,
+                                         Destination::InputBesideInt8};
+
 void check_adafactor(Memory& memory, std::int64_t batches, std::int64_t rows, std::int64_t cols,
-                     bool to_weights) {
+                     Destination destination) {
+  const bool to_weights = destination == Destination::Weights;
   const Shard shard = Shard::whole(batches * rows, cols);
   const Array input = memory.random(shard.size(), to_weights ? Dtype::F16 : Dtype::F32);
   const Array row_moments = memory.random(batches * rows, Dtype::F32, 0.1);
@@ -73,6 +79,10 @@ void check_adafactor(Memory& memory, std::int64_t batches, std::int64_t rows, st
       .out = to_weights ? nullptr : input.floats(),
       .weights = weights.weights(),
       .skipped = memory.filled(1, 0).floats()};
+  if (destination == Destination::InputBesideInt8) {
+    job.weights.ranges =
+        static_cast<AffineRange*>(memory.poisoned(2 * Runs(shard.rows, cols).count()).data);
+  }
   job.partials = memory.poisoned(adafactor_parts(job)).floats();
   memory.run(&Backend::adafactor, {job});
   EXPECT_TRUE(close(row_moments.values(), r));
@@ -85,10 +95,15 @@ void check_adafactor(Memory& memory, std::int64_t batches, std::int64_t rows, st
 TEST_P(KernelTest, adafactor_matches_the_formulas_on_vectors_matrices_and_batches) {
   for (const auto& [batches, rows, cols] :
        {std::tuple(1, 1, 1), {1, 1, 777}, {1, 300, 67}, {1, 16, 512}, {700, 3, 3}, {3, 20, 33}}) {
-    for (const bool to_weights : {false, true}) {
+    for (const Destination destination : kDestinations) {
       SCOPED_TRACE(std::to_string(batches) + " of " + describe(Shard::whole(rows, cols)));
-      check_adafactor(*this, batches, rows, cols, to_weights);
+      check_adafactor(*this, batches, rows, cols, destination);
     }
+  }
+  for (const Shard& shard : random_shards()) {
+    SCOPED_TRACE(describe(shard));
+    check_adafactor(*this, 1 + shard.row_offset % 3, shard.rows, shard.cols,
+                    kDestinations[shard.rows % 3]);
   }
 }
 

@@ -84,7 +84,9 @@ TEST_P(KernelTest, adamw_leaves_alone_the_elements_whose_gradient_is_not_finite)
 }
 
 TEST_P(KernelTest, moments_give_the_direction_or_both_channel_norms) {
-  for (const std::int64_t rank : {1, 3, 16, 100, 512}) {
+  std::vector<std::int64_t> ranks{1, 3, 16, 100, 512};
+  for (const Shard& shard : random_shards()) ranks.push_back(shard.cols);
+  for (const std::int64_t rank : ranks) {
     for (const Dtype state : {Dtype::F32, Dtype::BF16}) {
       SCOPED_TRACE(rank);
       const Shard shard = Shard::whole(30000 / rank + 1, rank);

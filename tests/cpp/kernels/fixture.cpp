@@ -1,5 +1,6 @@
 #include "tests/cpp/kernels/fixture.h"
 
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -33,10 +34,35 @@ std::uint16_t encode_f16(double value) {
 
 }  // namespace
 
+unsigned test_seed() {
+  const char* given = std::getenv("SLIMSTEP_TEST_SEED");
+  return given == nullptr ? 0 : std::stoul(given);
+}
+
+std::vector<Shard> random_shards() {
+  std::mt19937 generator(test_seed());
+  auto up_to = [&](std::int64_t most) { return static_cast<std::int64_t>(generator() % most) + 1; };
+  std::vector<Shard> shards;
+  for (const std::int64_t most_cols : {20, 100, 600, 1500}) {
+    const std::int64_t cols = generator() % 3 == 0 ? 8 * up_to(most_cols / 8) : up_to(most_cols);
+    const std::int64_t rows = up_to(6000 / most_cols + 8);
+    const std::int64_t above = up_to(1000) - 1;
+    const std::int64_t before = generator() % 2 == 0 ? 0 : up_to(1000);
+    shards.push_back({rows, cols, above + rows, cols + 2 * before, above, before});
+  }
+  return shards;
+}
+
 std::vector<Shard> test_shards() {
   constexpr std::int64_t kFar = (std::int64_t{1} << 31) + 5;
-  return {Shard::whole(1, 1),    Shard::whole(3, 7),    Shard::whole(24, 512),
-          Shard::whole(301, 67), Shard::whole(5, 4501), {37, 41, kFar + 99, kFar + 77, kFar, kFar}};
+  std::vector<Shard> shards = random_shards();
+  shards.insert(shards.end(), {Shard::whole(1, 1),
+                               Shard::whole(3, 7),
+                               Shard::whole(24, 512),
+                               Shard::whole(301, 67),
+                               Shard::whole(5, 4501),
+                               {37, 41, kFar + 99, kFar + 77, kFar, kFar}});
+  return shards;
 }
 
 Values Array::values() const {
@@ -60,7 +86,7 @@ void Array::set(std::int64_t index, double value) const {
   }
 }
 
-void* Memory::allocate(std::int64_t bytes) {
+void* Memory::allocate(std::int64_t bytes, int alignment) {
 #ifdef SLIMSTEP_CUDA
   if (target_.is_gpu) {
     void* data = nullptr;
@@ -71,6 +97,14 @@ void* Memory::allocate(std::int64_t bytes) {
     return std::memset(data, 0xFF, bytes);
   }
 #endif
+  if (kAddressSanitizer) {
+    const std::int64_t lead = placement_() % 2 == 0 ? 0 : placement_() % 64 / alignment * alignment;
+    void* block = nullptr;
+    if (posix_memalign(&block, 64, lead + bytes) != 0) throw std::bad_alloc();
+    blocks_.emplace_back(block, std::free);
+    ASAN_POISON_MEMORY_REGION(block, lead);
+    return std::memset(static_cast<char*>(block) + lead, 0xFF, bytes);
+  }
   const std::int64_t page = sysconf(_SC_PAGESIZE);
   const std::int64_t usable = (bytes + page - 1) / page * page;
   const std::int64_t total = usable + 2 * page;
@@ -84,7 +118,8 @@ void* Memory::allocate(std::int64_t bytes) {
 }
 
 Array Memory::poisoned(std::int64_t size, Dtype dtype) {
-  return {allocate(size * (dtype == Dtype::F32 ? 4 : 2)), size, dtype};
+  const int width = dtype == Dtype::F32 ? 4 : 2;
+  return {allocate(size * width, width), size, dtype};
 }
 
 Array Memory::array(const Values& values, Dtype dtype) {

@@ -15,8 +15,21 @@ using Values = std::vector<double>;
 inline constexpr Dtype kDtypes[] = {Dtype::F32, Dtype::BF16, Dtype::F16};
 inline constexpr Side kSides[] = {Side::Right, Side::Left};
 
-/// Aligned and odd, tiny and several tasks long, and one far inside a matrix of over 2^64 bits.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr bool kAddressSanitizer = true;
+#else
+inline constexpr bool kAddressSanitizer = false;
+#endif
+
+/// SLIMSTEP_TEST_SEED, or 0.
+unsigned test_seed();
+
+/// Aligned and odd, tiny and several tasks long, one far inside a matrix of over 2^64 bits, and
+/// the random ones.
 std::vector<Shard> test_shards();
+
+/// Shapes and offsets that follow from `test_seed()`.
+std::vector<Shard> random_shards();
 
 /// Floats of one type, in memory that the kernel under test can use.
 struct Array {
@@ -37,8 +50,9 @@ class Memory {
   explicit Memory(Target target) : target_(std::move(target)) {}
 
   /// Filled with NaN's bits. On the host it touches a guard page: at its end or, for the reversed
-  /// emulator, at its start.
-  void* allocate(std::int64_t bytes);
+  /// emulator, at its start. Under AddressSanitizer, which needs none, it lies at any multiple of
+  /// `alignment`.
+  void* allocate(std::int64_t bytes, int alignment = 8);
 
   Array poisoned(std::int64_t size, Dtype dtype = Dtype::F32);
   Array array(const Values& values, Dtype dtype = Dtype::F32);
@@ -62,6 +76,7 @@ class Memory {
   void finish() const;
 
   Target target_;
+  std::mt19937 placement_{test_seed()};
   std::vector<std::shared_ptr<void>> blocks_;
 };
 

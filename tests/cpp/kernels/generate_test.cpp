@@ -47,9 +47,11 @@ TEST(Philox, reference_gives_the_published_known_answers) {
 }
 
 TEST_P(KernelTest, generated_entries_depend_only_on_key_renewal_and_global_position) {
+  const Shard random = random_shards().back();
   for (const auto distribution : {Distribution::Normal, Distribution::Sign, Distribution::Shift}) {
-    for (const std::int64_t first : {0L, 37L, (1L << 31) - 9, (1L << 34) - 70, 1L << 45}) {
-      for (const std::int64_t count : {0, 1, 64, 4999}) {
+    for (const std::int64_t first :
+         {0L, 37L, random.row_offset, (1L << 31) - 9, (1L << 34) - 70, 1L << 45}) {
+      for (const std::int64_t count : {0L, 1L, 64L, 4999L, random.cols}) {
         const Array out = poisoned(count);
         const GenerateJob job{distribution, 0x123456789ABCDEF, 3, 2, first, count, 12, out.data};
         run(&Backend::generate, {job});

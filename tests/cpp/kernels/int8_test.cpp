@@ -9,15 +9,19 @@
 namespace slimstep::testing {
 namespace {
 
-const Shard kInt8Shards[] = {Shard::whole(3, 512), Shard::whole(70, 259), Shard::whole(9, 5),
-                             Shard::whole(2, 1300)};
+std::vector<Shard> int8_shards() {
+  std::vector<Shard> shards = random_shards();
+  shards.insert(shards.end(), {Shard::whole(3, 512), Shard::whole(70, 259), Shard::whole(9, 5),
+                               Shard::whole(2, 1300)});
+  return shards;
+}
 
 /// Int8 weights, which start as `start` rounded to the nearest level.
 class Quantized {
  public:
   Quantized(Memory& memory, const Shard& shard, const Array& start)
       : memory_(memory), shard_(shard), runs_(shard.rows, shard.cols) {
-    weights = {.data = memory.allocate(shard.size()),
+    weights = {.data = memory.allocate(shard.size(), 1),
                .stochastic = false,
                .ranges = static_cast<AffineRange*>(memory.filled(2 * runs_.count(), 0).data)};
     subtract(start, -1);
@@ -65,7 +69,7 @@ class Quantized {
 };
 
 TEST_P(KernelTest, int8_weights_round_to_a_neighbouring_level_of_their_new_range) {
-  for (const Shard& shard : kInt8Shards) {
+  for (const Shard& shard : int8_shards()) {
     for (const Dtype dtype : kDtypes) {
       const Array start = random(shard.size(), dtype, 0.5);
       Quantized w(*this, shard, start);
@@ -97,7 +101,7 @@ TEST_P(KernelTest, int8_weights_keep_a_small_update_on_average_and_a_zero_one_ex
 }
 
 TEST_P(KernelTest, dequantize_gives_the_values_and_the_rows_norms) {
-  for (const Shard& shard : kInt8Shards) {
+  for (const Shard& shard : int8_shards()) {
     const Quantized w(*this, shard, random(shard.size()));
     const Values expected = w.values();
     Values norms(shard.rows);
@@ -116,11 +120,11 @@ TEST_P(KernelTest, dequantize_gives_the_values_and_the_rows_norms) {
 }
 
 TEST_P(KernelTest, adamw_steps_int8_weights_with_8_bit_state_in_the_weights_runs) {
-  for (const Shard& shard : kInt8Shards) {
+  for (const Shard& shard : int8_shards()) {
     const Quantized w(*this, shard, random(shard.size()));
     const Array gradient = random(shard.size(), Dtype::F32, 0.5);
     const std::int64_t runs = Runs(shard.rows, shard.cols).count();
-    auto zeros = [&] { return std::memset(allocate(shard.size()), 0, shard.size()); };
+    auto zeros = [&] { return std::memset(allocate(shard.size(), 1), 0, shard.size()); };
     const Moments moments{zeros(), zeros(), static_cast<MomentScales*>(filled(3 * runs, 0).data),
                           StateFormat::Int8};
     // M is G/2 and then 3G/4, and the root of V is G.

@@ -8,7 +8,11 @@
 namespace slimstep::testing {
 namespace {
 
-constexpr std::int64_t kMaskCounts[] = {1, 13, 2048, 2049, 7001};
+std::vector<std::int64_t> mask_counts() {
+  std::vector<std::int64_t> counts{1, 13, 2048, 2049, 7001};
+  for (const Shard& shard : random_shards()) counts.push_back(shard.size());
+  return counts;
+}
 
 struct RandomMask {
   std::vector<bool> keeps;
@@ -17,7 +21,7 @@ struct RandomMask {
 
   RandomMask(Memory& memory, std::int64_t count, double density) : keeps(count) {
     const std::int64_t chunks = ceil_div(count, kChunkLength);
-    auto* bits = static_cast<std::uint8_t*>(memory.allocate(ceil_div(count, 8)));
+    auto* bits = static_cast<std::uint8_t*>(memory.allocate(ceil_div(count, 8), 1));
     auto* starts = static_cast<std::int64_t*>(memory.allocate(8 * (chunks + 1)));
     std::fill_n(bits, ceil_div(count, 8), 0);
     for (std::int64_t i = 0; i < count; ++i) {
@@ -63,7 +67,7 @@ void check_round_trip(Memory& memory, std::int64_t count, double density, Dtype 
 }
 
 TEST_P(KernelTest, packing_and_the_residual_hold_every_element_in_order) {
-  for (const std::int64_t count : kMaskCounts) {
+  for (const std::int64_t count : mask_counts()) {
     for (const double density : {0.0, 0.4, 1.0}) {
       for (const Dtype dtype : kDtypes) {
         SCOPED_TRACE(::testing::Message() << count << " at " << density);
@@ -74,7 +78,7 @@ TEST_P(KernelTest, packing_and_the_residual_hold_every_element_in_order) {
 }
 
 TEST_P(KernelTest, selection_counts_scores_and_marks_the_first_ties) {
-  for (const std::int64_t count : kMaskCounts) {
+  for (const std::int64_t count : mask_counts()) {
     const Array weights = random(count, Dtype::BF16);
     const Array first = random(count);
     const std::int64_t chunks = ceil_div(count, kChunkLength);

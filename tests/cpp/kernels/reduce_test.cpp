@@ -30,7 +30,7 @@ struct Reduction {
     job.partials = memory.poisoned(partial_floats(job)).floats();
     const std::int64_t runs =
         ceil_div(shard.reduced_offset(side) % job.rank + shard.reduced(side), job.rank);
-    auto* shifts = static_cast<std::int32_t*>(memory.allocate(4 * runs));
+    auto* shifts = static_cast<std::int32_t*>(memory.allocate(4 * runs, 4));
     std::generate_n(shifts, runs, [&] { return memory.generator() % job.rank; });
     job.shifts = shifts;
   }
@@ -61,6 +61,7 @@ struct Reduction {
 
 TEST_P(KernelTest, norms_rank_one_and_sketch_match_plain_sums) {
   std::vector<Shard> shards = test_shards();
+  shards.push_back({19, 640, 19, 1280, 0, 640});  // Whole runs of the sketch, in many rows.
   shards.push_back({0, 9, 5, 9, 5, 0});
   shards.push_back({9, 0, 9, 5, 0, 5});
   for (const Shard& shard : shards) {
@@ -159,7 +160,11 @@ TEST(EmulatorDeathTest, catches_an_overrun_of_one_element) {
   Memory memory({"", &emulator::backend()});
   Reduction reduction(memory, Shard::whole(3, 21), Side::Right, Dtype::BF16, 1);
   reduction.job.squared_norms = memory.poisoned(2).floats();
-  EXPECT_EXIT(reduction.run(memory), ::testing::KilledBySignal(SIGSEGV), "");
+  if (kAddressSanitizer) {
+    EXPECT_DEATH(reduction.run(memory), "heap-buffer-overflow");
+  } else {
+    EXPECT_EXIT(reduction.run(memory), ::testing::KilledBySignal(SIGSEGV), "");
+  }
 }
 
 }  // namespace

@@ -36,6 +36,21 @@ TEST_P(KernelTest, update_scales_each_channel_in_every_combination_of_types) {
   }
 }
 
+TEST_P(KernelTest, a_shard_of_odd_width_rounds_as_its_part_of_an_aligned_matrix) {
+  auto updated = [&](const Shard& shard) {
+    const Array w = filled(shard.size(), 1, Dtype::BF16);
+    run(&Backend::update, {{w.weights(), filled(shard.size(), 0x1p-9).input(), shard, Side::Right,
+                            nullptr, StepScalars{1, 0}, filled(1, 0).floats()}});
+    return w.values();
+  };
+  const Values whole = updated(Shard::whole(4, 640));
+  const Values part = updated({3, 301, 4, 640, 1, 77});
+  for (std::size_t i = 0; i < part.size(); ++i) {
+    ASSERT_EQ(part[i], whole[(1 + i / 301) * 640 + 77 + i % 301]) << i;
+  }
+  EXPECT_NE(part, Values(part.size(), part[0]));
+}
+
 TEST_P(KernelTest, update_of_a_skipped_matrix_changes_nothing) {
   const Array w = random(64);
   const Values before = w.values();
