@@ -3,7 +3,7 @@
 set(SLIMSTEP_WITH_CUDA OFF)
 if(NOT SLIMSTEP_CUDA)
   set(obstacle "SLIMSTEP_CUDA is off")
-elseif(NOT EXISTS ${TORCH_ROOT}/lib/libc10_cuda.so)
+elseif(SLIMSTEP_TORCH AND NOT EXISTS ${TORCH_ROOT}/lib/libc10_cuda.so)
   set(obstacle "this torch has no CUDA")
 else()
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)

@@ -16,7 +16,8 @@ function(add_instruction_set name)
   target_compile_definitions(slimstep_${name} PRIVATE SLIMSTEP_TARGET=${name})
   # Always optimised: a library function left out of line could carry these flags to other callers.
   target_compile_options(slimstep_${name} PRIVATE
-                         -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast -Wno-psabi ${ARGN})
+                         $<IF:$<BOOL:${SLIMSTEP_SANITIZE}>,-O1,-O3>
+                         -fno-math-errno -fno-trapping-math -ffp-contract=fast -Wno-psabi ${ARGN})
   target_sources(slimstep_kernels PRIVATE $<TARGET_OBJECTS:slimstep_${name}>)
 endfunction()
 
