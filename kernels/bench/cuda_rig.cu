@@ -7,6 +7,8 @@
 namespace slimstep::kernels::bench {
 namespace {
 
+constexpr int kThreads = 256;
+
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
@@ -21,15 +23,30 @@ void upload(void* to, const void* from, std::int64_t bytes) {
   check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice));
 }
 
-/// It also keeps the GPU busy while the host launches the work, so that events time no gap.
+/// The zeros never make it write, but the compiler cannot know.
+__global__ void read_zeros(int4* data, int count) {
+  const int i = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  if (i >= count) return;
+  const int4 value = data[i];
+  if ((value.x | value.y | value.z | value.w) != 0) data[i] = {};
+}
+
+/// It only reads, so that the timed work has no lines to write back. It also keeps the GPU busy
+/// while the host launches that work, so that events time no gap.
 void flush_l2() {
   static const int bytes = [] {
     int l2 = 0;
     check(cudaDeviceGetAttribute(&l2, cudaDevAttrL2CacheSize, 0));
     return 4 * l2;
   }();
-  static const Block filler = allocate(bytes);
-  check(cudaMemsetAsync(filler.get(), 1, bytes));
+  static const Block zeros = [] {
+    Block block = allocate(bytes);
+    check(cudaMemset(block.get(), 0, bytes));
+    return block;
+  }();
+  const int count = bytes / static_cast<int>(sizeof(int4));
+  read_zeros<<<count / kThreads + 1, kThreads>>>(static_cast<int4*>(zeros.get()), count);
+  check(cudaGetLastError());
 }
 
 struct Event {
@@ -61,7 +78,6 @@ __global__ void stream_quads(float4* y, const float4* x, std::int64_t count) {
 }
 
 void stream(float* y, const float* x, std::int64_t count) {
-  constexpr unsigned kThreads = 256;
   stream_quads<<<static_cast<unsigned>(count / 4 / kThreads + 1), kThreads>>>(
       reinterpret_cast<float4*>(y), reinterpret_cast<const float4*>(x), count / 4);
   check(cudaGetLastError());

@@ -13,6 +13,8 @@ namespace {
 constexpr int kWarmUps = 2;
 constexpr int kTimedRuns = 9;
 
+bool any_failed = false;
+
 std::vector<Shard> llama_layers(int layers, std::int64_t hidden, std::int64_t feed_forward) {
   std::vector<Shard> matrices;
   for (int layer = 0; layer < layers; ++layer) {
@@ -77,6 +79,7 @@ void add(const Rig& rig, const Size& size, const Case& which, bool is_warm = fal
       measure(state, rig, size, which, is_warm);
     } catch (const std::exception& error) {
       state.SkipWithError(error.what());
+      any_failed = true;
     }
   };
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
@@ -116,5 +119,5 @@ int main(int argc, char** argv) {
   for (const auto& rig : rigs) slimstep::kernels::bench::add_all(rig);
   const bool any_ran = benchmark::RunSpecifiedBenchmarks() > 0;
   benchmark::Shutdown();
-  return any_ran ? 0 : 1;
+  return any_ran && !slimstep::kernels::bench::any_failed ? 0 : 1;
 }

@@ -4,7 +4,7 @@
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {
 
-/// Columns in one task of a left reduction; its two sums then stay in the first-level cache.
+/// Columns in one task of a left reduction; its two sums then stay in cache.
 constexpr std::int64_t kStripCols = 8192;
 constexpr std::int64_t kFoldCols = 1024;
 

@@ -1,6 +1,8 @@
 """What nvcc made of the CUDA kernels, read from the library that ships. It needs no GPU."""
 
+import os
 import re
+import shutil
 import subprocess
 from dataclasses import dataclass
 from importlib import metadata
@@ -67,11 +69,18 @@ def short_name(symbol):
     return " ".join(re.findall(r"\d([A-Z][A-Za-z]+Tasks|FloatWeights|ByteWeights)", symbol))
 
 
+def skip(reason):
+    """Where nvcc is there to make the code, CI must not pass without reading it."""
+    if os.environ.get("SLIMSTEP_CI") and shutil.which("nvcc"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def dump(*arguments):
     try:
         files = metadata.files("nvidia-cuda-cuobjdump")
     except metadata.PackageNotFoundError:
-        pytest.skip("nvidia-cuda-cuobjdump is not installed")
+        skip("nvidia-cuda-cuobjdump is not installed")
     program = Path(next(file for file in files if file.name == "cuobjdump").locate())
     only_its_folder = {"PATH": str(program.parent)}  # nvdisasm is there too.
     command = [program, *arguments, LIBRARY]
@@ -81,7 +90,7 @@ def dump(*arguments):
 @pytest.fixture(scope="module", params=SHARED_BYTES)
 def architecture(request):
     if not _C.has_cuda() or f"{request.param}.cubin" not in dump("--list-elf"):
-        pytest.skip(f"slimstep was not built for {request.param}")
+        skip(f"slimstep was not built for {request.param}")
     return request.param
 
 

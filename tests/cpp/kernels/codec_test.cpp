@@ -126,7 +126,7 @@ TEST_P(KernelTest, eight_bit_adamw_steps_from_the_values_before_they_are_encoded
 }
 
 TEST_P(KernelTest, four_bit_codes_decode_on_each_runs_own_grid) {
-  for (const std::int64_t count : {1, 130, 256, 17001}) {
+  for (const std::int64_t count : {1L, 130L, 256L, 17001L, random_shards().back().size()}) {
     const std::int64_t runs = ceil_div(count, kRunLength);
     auto* codes = static_cast<std::uint8_t*>(allocate(runs * kHalfRun));
     std::generate_n(codes, runs * kHalfRun, std::ref(generator));

@@ -101,25 +101,25 @@ TEST_P(KernelTest, without_stochastic_rounding_ties_go_to_even) {
 }
 
 TEST_P(KernelTest, scales_follow_the_norms_and_the_limiter) {
-  constexpr int kChannels = 777;
+  const std::int64_t channels = 256 + random_shards().back().cols;
   for (const bool per_channel : {true, false}) {
     for (const double last : {-1.0, 2.0, 1e6}) {
-      const Array r = random(kChannels, Dtype::F32, 0.1);
-      const Array n = random(kChannels, Dtype::F32, 0);
-      const Array g = random(kChannels, Dtype::F32, 0);
+      const Array r = random(channels, Dtype::F32, 0.1);
+      const Array n = random(channels, Dtype::F32, 0);
+      const Array g = random(channels, Dtype::F32, 0);
       auto sum = [](const Values& x) { return std::reduce(x.begin(), x.end()); };
-      Values expected(kChannels, 3 * std::sqrt(sum(n.values()) / sum(r.values())));
+      Values expected(channels, 3 * std::sqrt(sum(n.values()) / sum(r.values())));
       double squared_norm = 0;
-      for (int c = 0; c < kChannels; ++c) {
+      for (int c = 0; c < channels; ++c) {
         if (per_channel) expected[c] = 3 * std::sqrt(n.floats()[c] / r.floats()[c]);
         squared_norm += expected[c] * expected[c] * g.floats()[c];
       }
       const double limit = last < 0 ? 1 : std::max(std::sqrt(squared_norm) / last, 1.01) / 1.01;
       for (double& scale : expected) scale *= 5 / limit;
 
-      const Array scales = poisoned(kChannels);
+      const Array scales = poisoned(channels);
       const Array update_norm = filled(1, last);
-      run(&Backend::scales, {{.channels = kChannels,
+      run(&Backend::scales, {{.channels = channels,
                               .input_norms = r.floats(),
                               .direction_norms = n.floats(),
                               .gradient_norms = g.floats(),

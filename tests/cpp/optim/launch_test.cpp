@@ -24,8 +24,10 @@ std::vector<std::int64_t> launches(const Recipe& recipe, int matrices, int vecto
 TEST(Launches, a_bucket_takes_at_most_six_up_to_the_tables_capacity) {
   constexpr int kCapacity = kernels::kTableCapacity;
   const std::map<std::string, std::int64_t> expected{{"mini", 6}, {"sketch", 6}, {"adamw_8bit", 1}};
-  for (const Recipe& recipe : all_recipes()) {
-    if (!expected.contains(recipe.name)) continue;
+  std::vector<Recipe> recipes = all_recipes();
+  std::erase_if(recipes, [&](const Recipe& recipe) { return !expected.contains(recipe.name); });
+  ASSERT_EQ(recipes.size(), expected.size());
+  for (const Recipe& recipe : recipes) {
     SCOPED_TRACE(recipe.name);
     const std::vector<std::int64_t> each_step(2, expected.at(recipe.name));
     EXPECT_EQ(launches(recipe, 2), each_step);
