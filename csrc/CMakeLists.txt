@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp optim/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp optim/*.cpp temporal/*.cpp)
 add_library(slimstep SHARED ${sources})
 add_library(slimstep::slimstep ALIAS slimstep)
 target_include_directories(slimstep PUBLIC include)

@@ -3,6 +3,7 @@
 
 #include "csrc/bindings/core.h"
 #include "csrc/bindings/distributed.h"
+#include "csrc/bindings/temporal.h"
 #include "csrc/bindings/translated.h"
 #include "csrc/ops/int8.h"
 #include "csrc/ops/linear.h"
@@ -146,6 +147,7 @@ PYBIND11_MODULE(_C, module) {
   bind_core(module);
   bind_int8(module);
   bind_norm_test(module);
+  bind_temporal(module);
   module.attr("DEFAULT_RANK") = detail::kDefaultRank;
   module.def("cpu_kernels", [] { return kernels::cpu_backend().name; });
   module.def("has_cuda", &ops::has_cuda);

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import slimstep
+from slimstep._free_memory import free_bytes
 from slimstep.cli import activations, preflight, shortcut, train
 from slimstep.cli.configs import outline
 from slimstep.cli.errors import CommandError
-from slimstep.cli.free_memory import free_bytes
 from slimstep.cli.models import MODELS, from_config
 from slimstep.cli.optimizers import OPTIMIZERS
 from slimstep.cli.prediction import Predictor, Setup

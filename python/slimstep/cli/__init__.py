@@ -12,13 +12,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from slimstep.cli import bench, check, launch, plan, train
+from slimstep.cli import bench, check, launch, plan, temporal, train
 from slimstep.cli.command import Outcome
 from slimstep.cli.errors import CommandError, first_line
 from slimstep.cli.formatting import note
 from slimstep.cli.machine import is_out_of_memory
 
-_COMMANDS = {"train": train, "plan": plan, "bench": bench, "check": check}
+_COMMANDS = {"train": train, "plan": plan, "bench": bench, "check": check, "temporal": temporal}
 
 
 class _Parser(argparse.ArgumentParser):

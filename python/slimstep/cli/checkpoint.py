@@ -65,7 +65,7 @@ class Checkpoint:
 
 def load(folder_or_file: Path) -> Checkpoint:
     path = folder_or_file / FILE_NAME if os.path.isdir(folder_or_file) else folder_or_file
-    contents = _read(path)
+    contents = read_file(path)
     foreign = CommandError(f"{path} is not a checkpoint of slimstep train")
     if not isinstance(contents, dict) or not isinstance(contents.get("format_version"), int):
         raise foreign
@@ -102,7 +102,7 @@ def load(folder_or_file: Path) -> Checkpoint:
     return checkpoint
 
 
-def _read(path: Path) -> object:
+def read_file(path: Path) -> object:
     try:
         path.open("rb").close()
     except OSError as error:
@@ -157,7 +157,7 @@ def _commit(contents: dict[str, Any], path: Path) -> None:
     if "shards" in contents:
         _sync(path.with_name(contents["shards"]))
         _sync(path.parent)
-    _replace(contents, path)
+    replace_file(contents, path)
     _sync(path.parent)
     _remove_unnamed_shards(path.parent)
 
@@ -184,7 +184,7 @@ def _remove_unnamed_shards(parent: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _replace(contents: dict[str, Any], path: Path) -> None:
+def replace_file(contents: dict[str, Any], path: Path) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:

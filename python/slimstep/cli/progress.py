@@ -9,8 +9,10 @@ _LOG_LINES = 10
 
 
 @contextlib.contextmanager
-def training_progress(done: int, steps: int) -> Iterator[Callable[[int, float, float, str], None]]:
-    """Yields a function to call with the steps done, the loss, the tokens a second and a remark."""
+def training_progress(
+    done: int, steps: int, unit: str = "tokens"
+) -> Iterator[Callable[[int, float, float, str], None]]:
+    """Yields a function to call with the steps done, the loss, the units a second and a remark."""
     from rich import progress
     from rich.console import Console
 
@@ -26,8 +28,8 @@ def training_progress(done: int, steps: int) -> Iterator[Callable[[int, float, f
     )
     task = bar.add_task("", total=steps, completed=done)
 
-    def show(step: int, loss: float, tokens_per_second: float, remark: str) -> None:
-        status = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {remark}".rstrip()
+    def show(step: int, loss: float, rate: float, remark: str) -> None:
+        status = f"loss {loss:.3f}  {rate:,.0f} {unit}/s  {remark}".rstrip()
         if console.is_interactive:
             bar.update(task, completed=step, description=status)
         elif step == steps or step % max(1, steps // _LOG_LINES) == 0:

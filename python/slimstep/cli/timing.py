@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 import slimstep
+from slimstep._free_memory import free_bytes
 from slimstep.cli import caches
 from slimstep.cli.allocations import Meter
 from slimstep.cli.errors import CommandError, first_line
 from slimstep.cli.formatting import format_bytes
-from slimstep.cli.free_memory import free_bytes
 from slimstep.cli.machine import synchronize
 from slimstep.cli.optimizers import Recipe
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from slimstep._free_memory import free_bytes
 from slimstep.cli import (
     checkpoint,
     export,
@@ -26,7 +27,6 @@ from slimstep.cli.checkpoint import CHECKPOINT_SECONDS, Checkpoint
 from slimstep.cli.command import Outcome
 from slimstep.cli.errors import CommandError, first_line, require_train_extra
 from slimstep.cli.formatting import note
-from slimstep.cli.free_memory import free_bytes
 from slimstep.cli.interrupt import deferred_stop
 from slimstep.cli.launch import Launch
 from slimstep.cli.layout import Layout

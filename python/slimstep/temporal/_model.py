@@ -1,0 +1,158 @@
+"""A memory-based temporal graph network. docs/temporal.md has its steps in the same order."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimstep._native import _C
+from slimstep.temporal._attention import attend
+from slimstep.temporal._batches import Batch
+from slimstep.temporal._events import Events
+
+
+def require_whole(least: int, **options: int) -> None:
+    for name, value in options.items():
+        if not isinstance(value, int) or isinstance(value, bool):
+            raise TypeError(f"{name} must be a whole number, and is {value!r}")
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, and is {value}")
+
+
+class Model(nn.Module):
+    """Scores links between the nodes of `events`. A `Trainer` runs it.
+
+    `width` is that of the memory, the time code and the embedding. `pair_history` tells the score
+    how often and when the two nodes met. `static_memory` adds a pre-trained vector for each node.
+    """
+
+    feature_mean: Tensor
+    feature_deviation: Tensor
+    static: Tensor | None
+
+    def __init__(
+        self,
+        events: Events,
+        *,
+        width: int = 100,
+        heads: int = 2,
+        neighbours: int = 10,
+        dropout: float = 0.2,
+        pair_history: bool = True,
+        static_memory: bool = False,
+    ) -> None:
+        super().__init__()
+        require_whole(1, width=width, heads=heads, neighbours=neighbours)
+        if width % heads:
+            raise ValueError(f"width must be a multiple of the {heads} heads, and is {width}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, and is {dropout}")
+        self.width, self.heads, self.neighbours, self.dropout = width, heads, neighbours, dropout
+        # Fixed, since Adam wipes out the slow ones. No buffer, which .to() would round.
+        self._frequencies = torch.logspace(0, -9, width, dtype=torch.float64)
+
+        known = events.features[: len(events._split()[0])]
+        mean = known.mean(0)
+        deviation = (known - mean).square().mean(0).sqrt()
+        self.register_buffer("feature_mean", mean)
+        self.register_buffer("feature_deviation", deviation.where(deviation > 0, 1))
+        self.register_buffer("static", torch.zeros(events.nodes, width) if static_memory else None)
+
+        neighbour_length = 2 * width + len(mean)
+        self.updater = nn.GRUCell(width + neighbour_length, width)
+        self.query = nn.Linear(width, width)  # Its bias stands for the time code of 0.
+        self.key = nn.Linear(neighbour_length, width, bias=False)
+        self.value = nn.Linear(neighbour_length, width, bias=False)
+        self.from_neighbours = nn.Linear(width, width, bias=False)
+        self.from_root = nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.as_source = nn.Linear(width, width)
+        self.as_destination = nn.Linear(width, width, bias=False)
+        self.as_pair = nn.Linear(6, width, bias=False) if pair_history else None
+        self.score = nn.Linear(width, 1, bias=False)
+
+    def _options(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in ("width", "heads", "neighbours", "dropout")}
+        parts = {"pair_history": self.as_pair, "static_memory": self.static}
+        return sizes | {name: part is not None for name, part in parts.items()}
+
+    def _standardised(self, features: Tensor) -> Tensor:
+        return (features.to(self.feature_mean) - self.feature_mean) / self.feature_deviation
+
+    def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
+        device = features.device
+        memories, events = batch.memories.to(device), batch.mail_events.to(device)
+        codes = _C.time_code(batch.mail_times - batch.memory_times, self._frequencies)
+        mail_features = features[events] * (events >= 0)[:, None]
+        mails = torch.cat([memories, batch.mails.to(device), mail_features, codes.to(device)], 1)
+        updated: Tensor = self.updater(mails, memories)
+        return updated
+
+    def _scores(
+        self,
+        batch: Batch,
+        memories: Tensor,
+        features: Tensor,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Sources × candidates. Dropout needs a `generator`."""
+        if self.static is not None:
+            memories = memories + self.static[batch.sample.nodes.to(memories.device)]
+        embeddings = self._embeddings(batch.sample, memories, features, generator)
+        sources, candidates = embeddings.tensor_split([batch.sources])
+        hidden = self.as_destination(candidates)
+        if self.as_pair is not None:
+            hidden += self.as_pair(_pair_features(batch.pair_history).to(hidden))
+        hidden = hidden.view(batch.columns, batch.sources, self.width) + self.as_source(sources)
+        scores: Tensor = self.score(hidden.relu_())[..., 0].T
+        return scores
+
+    def _embeddings(
+        self, sample: _C.Sample, states: Tensor, features: Tensor, generator: torch.Generator | None
+    ) -> Tensor:
+        def kept(*sizes: int) -> Tensor | None:
+            if generator is None or self.dropout == 0:
+                return None
+            return _dropout_factors(sizes, self.dropout, generator)
+
+        # The keys' matrix goes into the query, once a node, and the values' is applied after the
+        # sum, once a root. Neither then meets each neighbour.
+        by_head = (self.heads, self.width // self.heads)
+        own, roots = states[: sample.root_nodes], sample.roots.to(states.device)
+        queries = self.query(own).view(len(own), *by_head).transpose(0, 1)
+        queries = queries @ self.key.weight.view(*by_head, -1)
+        keep = kept(len(roots), self.heads, self.neighbours)
+        sums = attend(sample, queries, states, features, self._frequencies, keep)
+        attended = (sums @ self.value.weight.view(*by_head, -1).mT).transpose(0, 1).flatten(1)
+        mixed = self.from_neighbours(attended).add_(self.from_root(own).index_select(0, roots))
+        if (keep := kept(*mixed.shape)) is not None:
+            mixed = mixed * keep
+        embeddings: Tensor = self.norm(mixed.relu_())
+        return embeddings
+
+
+class StaticModel(Model):
+    """Pre-trains the static memory: the same task, with a learnable table in place of memory."""
+
+    def __init__(self, events: Events, like: Model) -> None:
+        super().__init__(events, **like._options() | {"static_memory": False})
+        del self.updater
+        self.table = nn.Parameter(0.1 * torch.randn(events.nodes, self.width))
+
+    def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
+        return self.table.index_select(0, batch.sample.nodes.to(features.device))
+
+
+def _pair_features(history: Tensor) -> Tensor:
+    counts, ages = history.flatten(0, 1).float().unbind(-1)
+    has_met = counts > 0
+    return torch.cat([has_met, counts.log1p(), ages.where(has_met, 0).log1p() / 10], 1)
+
+
+def _dropout_factors(sizes: tuple[int, ...], share: float, generator: torch.Generator) -> Tensor:
+    """Each draw of 64 bits serves four, since drawing is the slow part on a CPU."""
+    count = math.prod(sizes)
+    words = torch.empty(count // 4 + 1, dtype=torch.int64, device=generator.device)
+    draws = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
+    return draws.float().ge_(2**16 * (share - 0.5)).div_(1 - share).view(sizes)

@@ -1,0 +1,185 @@
+"""Trains a model on a stream, keeps the best one, and answers with it."""
+
+import contextlib
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from slimstep._native import _C
+from slimstep._optimizers import AdamW
+from slimstep.temporal._batches import Stream
+from slimstep.temporal._evaluation import evaluate, next_destinations
+from slimstep.temporal._events import Events
+from slimstep.temporal._model import Model, StaticModel, require_whole
+from slimstep.temporal._team import form_team
+from slimstep.temporal._training import Training
+
+FORMAT_VERSION = 1
+_STATIC_EPOCHS, _STATIC_LEARNING_RATE = 8, 1e-3
+_VALIDATION, _TEST = 1, 2
+
+
+def usual_lr(trainers: int) -> float:
+    """AdamW's."""
+    return 1e-2 * math.sqrt(trainers)
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    steps: int
+    loss: float | None
+    events_per_second: float
+    validation_mrr: float | None  # Given at the end of an epoch, when the trainer can be saved.
+
+
+class Trainer:
+    """Under torch.distributed, every process makes one, and calls each method with the others.
+
+    `parallelism` is (i, j, k): mini-batch, epoch and memory parallelism. The default has as large
+    a k as RAM allows. `batch_size` is each trainer's, and `negatives` each training event's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        events: Events,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        batch_size: int = 600,
+        negatives: int = 3,
+        seed: int = 0,
+        parallelism: tuple[int, int, int] | None = None,
+    ) -> None:
+        require_whole(1, batch_size=batch_size, negatives=negatives)
+        require_whole(0, seed=seed)
+        _require_fit(model, events)
+        self._team = form_team(
+            parallelism, events.nodes * _C.NodeMemory.bytes_per_node(model.width)
+        )
+        self._settings = {"batch_size": batch_size, "negatives": negatives, "seed": seed}
+        own = (events._digest, model._options(), self._settings, parallelism)
+        if any(theirs != own for theirs in self._team.gather(own)):
+            raise ValueError("the processes have different events or options")
+        self._team.copy_from_first(model)
+        self.model, self.events = model, events
+        self.optimizer = optimizer or AdamW(model, lr=usual_lr(self._team.size), weight_decay=0)
+        self._stream = Stream(events)
+        self._training = Training(self._stream, self._team, **self._settings)
+        self._best = copy.deepcopy(model)
+        #: One for each epoch so far.
+        self.validation_mrr: list[float] = []
+
+    @property
+    def parallelism(self) -> tuple[int, int, int]:
+        return self._team.parts, self._team.shifts, self._team.groups
+
+    def fit(self, epochs: int, progress: Callable[[Progress], object] | None = None) -> None:
+        """Trains until `epochs` are done in all, and calls `progress` after each step."""
+        require_whole(0, epochs=epochs)
+        done = len(self.validation_mrr)
+        if epochs <= done:
+            return
+        if not all(self.events._split()):
+            raise ValueError(
+                f"{len(self.events)} events have too few distinct times to split into training, "
+                "validation and test"
+            )
+        if self.model.static is not None and not self.model.static.any():
+            self.model.static.copy_(self._pretrained_table())
+        steps_by = self._training.steps_by
+        steps = range(steps_by(done), max(steps_by(epochs), steps_by(done) + 1))
+        events, seconds, started = 0, 0.0, time.perf_counter()
+        with contextlib.closing(self._training.steps(self.model, self.optimizer, steps)) as taken:
+            for number, step in enumerate(taken, steps.start + 1):
+                events, seconds = events + step.events, seconds + time.perf_counter() - started
+                # On a short stream, one step of many trainers can end several epochs.
+                ended = sum(steps_by(it + 1) <= number for it in range(done, epochs))
+                mrr = self._validate(ended) if ended else None
+                done += ended
+                if progress:
+                    progress(Progress(number, steps.stop, step.loss, events / seconds, mrr))
+                started = time.perf_counter()
+
+    def test(self) -> dict[str, float]:
+        """The best model's `mrr` and `average_precision`, and `baseline_mrr`, on the test split."""
+        if not self.events._split()[_TEST]:
+            raise ValueError("the events are too few to have a test split")
+        batch_size = self._settings["batch_size"]
+        return asdict(evaluate(self._best, self._stream, _TEST, batch_size, self._team))
+
+    def likeliest(self, source: str | int, count: int = 10) -> list[tuple[str, float]]:
+        """The best model's next destinations for the node of this name, and their chances."""
+        require_whole(1, count=count)
+        names, first = self.events.names, self.events.first_destination
+        if str(source) not in names[:first]:
+            raise ValueError(f"no source is named {str(source)!r}")
+        node, batch_size = names.index(str(source)), self._settings["batch_size"]
+        chances = next_destinations(self._best, self._stream, node, batch_size)
+        values, places = (it.tolist() for it in chances.topk(min(count, len(chances))))
+        return [(names[(first or 0) + i], value) for i, value in zip(places, values, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every process. Take it at the end of an epoch."""
+        return {
+            "version": FORMAT_VERSION,
+            "options": self.model._options(),
+            "settings": dict(self._settings),
+            "events_digest": self.events._digest,
+            "validation_mrr": list(self.validation_mrr),
+            "model": self.model.state_dict(),
+            "best_model": self._best.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Changes nothing if it raises. Without a static memory, the events may be other ones."""
+        own = self.state_dict()
+        if isinstance(state.get("version"), int) and state["version"] > FORMAT_VERSION:
+            raise ValueError(f"the state has format {state['version']}: upgrade slimstep")
+        if missing := own.keys() - state.keys():
+            raise ValueError(f"this is not a temporal trainer's state: it has no {min(missing)!r}")
+        if state["options"] != own["options"]:
+            raise ValueError(f"the saved model has {state['options']}, and this {own['options']}")
+        if self.model.static is not None and state["events_digest"] != own["events_digest"]:
+            raise ValueError("the saved static memory is that of other events")
+        for name, tensor in own["model"].items():
+            for saved in (state["model"].get(name), state["best_model"].get(name)):
+                if saved is None or saved.shape != tensor.shape:
+                    raise ValueError(f"the saved model does not fit these events' features: {name}")
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.model.load_state_dict(state["model"], strict=False)
+        self._best.load_state_dict(state["best_model"], strict=False)
+        self.validation_mrr = list(state["validation_mrr"])
+
+    def _validate(self, epochs: int) -> float:
+        batch_size = self._settings["batch_size"]
+        mrr = evaluate(self.model, self._stream, _VALIDATION, batch_size, self._team).mrr
+        if mrr > max(self.validation_mrr, default=0):
+            self._best.load_state_dict(self.model.state_dict())
+        self.validation_mrr += [mrr] * epochs
+        return mrr
+
+    def _pretrained_table(self) -> torch.Tensor:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._settings["seed"])
+            model = StaticModel(self.events, self.model).to(self.model.feature_mean.device)
+        optimizer = AdamW(model, lr=_STATIC_LEARNING_RATE * self._team.size, weight_decay=0)
+        steps = range(self._training.steps_by(_STATIC_EPOCHS))
+        for _ in self._training.steps(model, optimizer, steps):
+            pass
+        return model.table.detach()
+
+
+def _require_fit(model: Model, events: Events) -> None:
+    if len(model.feature_mean) != events.features.shape[1]:
+        raise ValueError(f"the model takes {len(model.feature_mean)} features, and gets {events}")
+    if model.static is not None and len(model.static) != events.nodes:
+        raise ValueError(f"the static memory has {len(model.static)} nodes, and gets {events}")
+    if model.score.weight.dtype != torch.float32:
+        raise ValueError(f"the model must be in float32, and is in {model.score.weight.dtype}")

@@ -1,0 +1,109 @@
+"""One trainer's steps through the stream, with the next batch prepared beside the current one."""
+
+import math
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from slimstep._native import _C
+from slimstep.temporal._batches import Batch, Stream, cut, generator_for, with_memories
+from slimstep.temporal._model import Model
+from slimstep.temporal._team import Team
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float | None  # This trainer's own.
+    events: int  # Of all trainers.
+
+
+class Training:
+    def __init__(
+        self, stream: Stream, team: Team, batch_size: int, negatives: int, seed: int
+    ) -> None:
+        self._stream, self._team, self._negatives, self._seed = stream, team, negatives, seed
+        self._spans = cut(stream.events._split()[0], batch_size * team.parts)
+
+    def steps_by(self, epoch: int) -> int:
+        """An epoch is as many events as there are to train on, summed over all trainers."""
+        return math.ceil(epoch * len(self._spans) / (self._team.shifts * self._team.groups))
+
+    def steps(
+        self, model: Model, optimizer: torch.optim.Optimizer, steps: range
+    ) -> Generator[Step, None, None]:
+        """Memory is empty at the first of `steps`. Close the generator to release it."""
+        team, stream = self._team, self._stream
+        features = model._standardised(stream.events.features)
+        params: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
+        memory = team.shared_memory(stream.events.nodes, model.width)
+
+        def prepare(number: int) -> list[Batch]:
+            step, span = steps[number], self._own_part(steps[number])
+            draws = generator_for("negatives", self._seed, step, team.rank)
+            uses = min(team.shifts, steps.stop - step)
+            questions = [
+                stream.question_on(span, self._negatives, model.neighbours, draws)
+                for _ in range(uses)
+            ]
+            return with_memories(questions, memory, number)
+
+        with ThreadPoolExecutor(1) as background:
+            try:
+                if team.shift < len(steps):
+                    upcoming = background.submit(prepare, team.shift)
+                for number, step in enumerate(steps):
+                    optimizer.zero_grad()
+                    loss = None
+                    if number >= team.shift:
+                        use = (number - team.shift) % team.shifts
+                        if use == 0:
+                            batches = upcoming.result()
+                            if number + team.shifts < len(steps):
+                                upcoming = background.submit(prepare, number + team.shifts)
+                        memories = model._updated_memories(batches[use], features)
+                        if use == 0:
+                            self._write(memory, number, step, batches[0], memories)
+                        loss = self._backward(model, batches[use], memories, features, step)
+                    shifts = min(team.shifts, number + 1)
+                    team.average_gradients(params, active=team.parts * shifts * team.groups)
+                    optimizer.step()
+                    yield Step(loss, self._events_in(range(step + 1 - shifts, step + 1)))
+            except BaseException:
+                # Otherwise our own background thread, or another member, would wait for ever.
+                memory.abandon()
+                raise
+
+    def _backward(
+        self, model: Model, batch: Batch, memories: torch.Tensor, features: torch.Tensor, step: int
+    ) -> float | None:
+        if batch.sources == 0:  # The last batch may have fewer events than parts.
+            return None
+        dropout = generator_for(
+            "dropout", self._seed, step, self._team.rank, device=features.device
+        )
+        scores = model._scores(batch, memories, features, dropout)
+        loss = (scores.logsumexp(1) - scores[:, 0]).mean()
+        loss.backward()  # type: ignore[no-untyped-call]
+        return loss.item()
+
+    def _write(
+        self, memory: _C.NodeMemory, number: int, step: int, batch: Batch, memories: torch.Tensor
+    ) -> None:
+        if self._span(step, self._team.group) is self._spans[-1]:
+            memory.clear(number)
+        else:
+            self._stream.write(memory, number, self._own_part(step), batch, memories)
+
+    def _span(self, step: int, group: int) -> range:
+        count = len(self._spans)
+        return self._spans[(step + group * count // self._team.groups) % count]
+
+    def _own_part(self, step: int) -> range:
+        span, part, parts = self._span(step, self._team.group), self._team.part, self._team.parts
+        return span[len(span) * part // parts : len(span) * (part + 1) // parts]
+
+    def _events_in(self, steps: range) -> int:
+        groups = range(self._team.groups)
+        return sum(len(self._span(step, group)) for step in steps for group in groups)
