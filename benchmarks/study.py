@@ -2,9 +2,9 @@
 
     python benchmarks/study.py TRAIN.txt VALID.txt --results study.jsonl --plots docs/images
 
-Each optimizer gets the same number of rates, a factor of two apart: its default and both
-neighbours, and then one at a time beside the best so far. Runs use one thread and are appended to
-the results file, so the script goes on where it stopped, and two can share out the --parts.
+Each optimizer gets the same number of rates, a factor of two apart: a first guess and half of
+it, and then one at a time beside the best so far. Runs use one thread and are appended to the
+results file, so the script goes on where it stopped, and two can share out the --parts.
 """
 
 import argparse
@@ -30,8 +30,8 @@ MAIN = ["adamw", "apollo", "apollo-sketch", "apollo-mini", "galore"]
 OTHERS = ["adamw-8bit", "apollo-svd", "galore-8bit", "scs-adamw", "scs-adamw-pure"]
 BATCHES = {
     "fixed 16": {"batch": 16},
-    "fixed 128": {"batch": 16, "accumulate": 8},
-    "adaptive": {"batch": 8, "adaptive_batch": 1.0},
+    "fixed 128": {"batch": 16, "accumulate": 8, "lr": 8e-3},
+    "adaptive": {"batch": 8, "adaptive_batch": 1.0, "lr": 4e-3},
 }
 
 
@@ -63,9 +63,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def next_rate(losses: dict[float, float], default: float) -> float:
+def next_rate(losses: dict[float, float], first: float) -> float:
     """Beyond the end of the grid that is nearer to the best rate, or whose loss is the lower."""
-    for rate in (default, default / 2, default * 2):
+    for rate in (first, first / 2):
         if rate not in losses:
             return rate
     rates = sorted(losses)
@@ -78,7 +78,7 @@ def tuned(runs: Runs, name: str, settings: Settings, rates: int, seeds: int) -> 
     recipe = RECIPES[settings.optimizer]
     losses: dict[float, float] = {}
     for _ in range(rates):
-        rate = next_rate(losses, recipe.lr)
+        rate = next_rate(losses, settings.lr or recipe.lr)
         losses[rate] = runs.result(replace(settings, lr=rate), recipe).validation_loss
     best = min(losses, key=losses.__getitem__)
     by_seed = [runs.result(replace(settings, lr=best, seed=seed), recipe) for seed in range(seeds)]
@@ -141,9 +141,14 @@ def cases_of(part: str, args: argparse.Namespace) -> dict[str, Settings]:
     common = Settings("adamw", steps=args.steps)
     if part == "batches":
         return {name: replace(common, **changes) for name, changes in BATCHES.items()}
-    model = LARGER if part == "larger" else "small"
-    names = [name for name in args.optimizers if part == "small" or name in MAIN]
-    return {name: replace(common, optimizer=name, model=model) for name in names}
+    if part == "small":
+        return {name: replace(common, optimizer=name) for name in args.optimizers}
+    # Twice the width wants about half the rate.
+    return {
+        name: replace(common, optimizer=name, model=LARGER, lr=RECIPES[name].lr / 2)
+        for name in args.optimizers
+        if name in MAIN
+    }
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def test_the_benchmark_goes_on_where_it_stopped(tmp_path, monkeypatch, capsys):
 def test_the_studys_five_rates_have_the_best_inside(best):
     losses = {}
     for _ in range(5):
-        rate = study.next_rate(losses, default=1)
+        rate = study.next_rate(losses, first=1)
         losses[rate] = abs(math.log(rate / best))
     assert len(losses) == 5 and best in losses and min(losses) < best < max(losses)
 
