@@ -20,9 +20,20 @@ from temporal_streams import random_events, small_trainer
 EVENTS, BATCH_SIZE, EPOCHS = random_events(0, count=200, nodes=30), 10, 6
 
 
+def averaged_gradients():
+    """Of a gradient that is the rank plus 1, in the first step, which only the first shift takes,
+    and in the second."""
+    trainer, seen = small_trainer(EVENTS, batch_size=BATCH_SIZE, parallelism=(2, 2, 2)), []
+    weight = trainer.model.score.weight
+    weight.register_hook(lambda gradient: torch.full_like(gradient, dist.get_rank() + 1))
+    for _ in trainer._training.steps(trainer.model, trainer.optimizer, range(2)):
+        seen.append(weight.grad.mean().item())
+    return seen
+
+
 def watch_order():
     trainer = small_trainer(EVENTS, batch_size=BATCH_SIZE, parallelism=(2, 2, 2))
-    seen = {"reads": {}, "collectives": []}
+    seen = {"reads": {}, "averaged": averaged_gradients()}
     read = _training.with_memories
 
     def watched_read(questions, memory, number):

@@ -533,7 +533,7 @@ def test_dp_takes_the_ranks_that_are_left_and_a_resumed_run_keeps_its_layout():
 def test_each_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
     monkeypatch.setattr(train.machine, "available_device", torch.device)
     place = launch.Launch(True, rank=11, size=16, local_rank=3, local_size=8)
-    assert train._own_device("cuda", place) == torch.device("cuda:3")
+    assert train.machine.own_device("cuda", place) == torch.device("cuda:3")
 
 
 def test_the_memory_check_counts_one_ranks_share():

@@ -151,7 +151,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 @pytest.mark.parametrize("change", ["removed", "changed"])
 def test_later_events_change_no_earlier_prediction(seed, change, device):
     events, known = random_events(seed, features=2), 120 + 7 * seed
-    model = Model(events, width=8).to(device)
+    model = Model(events, width=32).to(device)
     columns = [events.sources, events.destinations, events.times, events.features]
     other = random_events(seed + 9, features=2)
     later = [other.sources, other.destinations, events.times, other.features]
@@ -176,6 +176,48 @@ def test_later_events_change_no_earlier_prediction(seed, change, device):
     assert change == "removed" or not torch.allclose(after[known:], before[known:], atol=1e-3)
     # Nor does an event inform its own prediction: the true destination scores as any candidate.
     assert_close(before[:, 0], before[range(len(events)), 1 + events.destinations])
+
+
+def test_events_inform_no_prediction_at_their_own_time():
+    events = random_events(0, nodes=40, features=2)
+    days = torch.arange(200) // 80
+    model = Model(events, width=32)
+
+    def last_prediction(destinations):
+        stream = Stream(
+            Events(events.sources, destinations, days, events.features, names=events.names)
+        )
+        replay = Replay(model, stream)
+        for span in cut(range(150), 25):
+            replay.take_in(span)
+        return replay.answer(stream.question_on(range(150, 160), 0, 10), range(150, 160))
+
+    def with_others_in(span):
+        return events.destinations.index_fill(0, torch.tensor(span), 3)
+
+    plain = last_prediction(events.destinations)
+    assert_close(last_prediction(with_others_in(range(80, 150))), plain)
+    assert not torch.allclose(last_prediction(with_others_in(range(60, 80))), plain)
+
+
+def test_a_memory_is_updated_from_its_mail():
+    events = Events([0, 1, 0], [1, 2, 2], [100, 130, 170], torch.tensor([[1.0], [2], [3]]))
+    model, stream = Model(events, width=4), Stream(events)
+    memory, left = _C.NodeMemory(3, 4, 1, 1, 0, ""), torch.randn(2, 4)
+    for number in range(2):
+        span = range(number, number + 1)
+        (batch,) = with_memories([stream.question_on(span, 0, 0)], memory, number)
+        stream.write(memory, number, span, batch, left)
+    (batch,) = with_memories([stream.question_on(range(2, 3), 0, 0)], memory, 2)
+    code = (30 * model._frequencies).cos().float()
+    expected = model.updater(torch.cat([left[1], left[0], events.features[1], code]), left[1])
+    assert_close(model._updated_memories(batch, events.features)[1], expected)
+
+
+def test_a_feature_that_is_constant_in_training_is_not_blown_up():
+    features = torch.tensor([0.1] * 150 + [0.2] * 50)[:, None]
+    events = Events([0] * 200, [1] * 200, range(200), features)
+    assert Model(events)._standardised(features).max().item() == pytest.approx(0.1)
 
 
 def test_ties_share_their_mean_rank_and_nan_comes_last():

@@ -28,7 +28,8 @@ def play(scene, folder):
 
 
 def last_events(start, end):
-    """Each node's last event among [start, end), or -1."""
+    """Each node's last event from the time of `start` until before that of `end`, or -1."""
+    start, end = (int((EVENTS.times < EVENTS.times[it]).sum()) for it in (start, end))
     last = torch.full((EVENTS.nodes,), -1)
     for event in range(start, end):
         last[EVENTS.sources[event]] = last[EVENTS.destinations[event]] = event
@@ -52,12 +53,13 @@ def test_2x2x2_reads_and_writes_in_order_and_exchanges_only_gradients(tmp_path):
             first = group * len(spans) // 2
             start = spans[first].start if first + step < len(spans) else 0
             expected = last_events(start, spans[(first + step) % len(spans)].start)
-            assert len(uses) == min(2, steps - step)
+            assert len(uses) >= min(2, steps - step)
             for nodes, mail_events in uses:
                 assert torch.equal(mail_events, expected[nodes]), (rank, step)
         gradients = ("gloo:all_reduce", [[len(own["weights"])]])
         assert own["collectives"] == [gradients] * (steps - 1)
         assert torch.equal(own["weights"], seen[0]["weights"])
+        assert own["averaged"] == [(1 + 2 + 5 + 6) / 4, (1 + 8) / 2]
         assert own["test"] == seen[0]["test"]
         assert own["traversed"] == pytest.approx(EPOCHS * spans[-1].stop, rel=0.1)
 

@@ -82,6 +82,17 @@ SPELLINGS = {
     "a spreadsheet's days": spelled("{s},{d},{days},{x}", "from,to,date,x\n"),
     "two rows of header": spelled(before="Who,,,What\n" + HEADER),
     "an empty column": spelled("{s},,{d},{t},{x}", "source,,destination,time,x\n"),
+    "a comment about the columns": spelled("{d} {s} {t} {x}", "# Columns: dst src time w\n"),
+    "prose in a comment": spelled("{s} {d} {t} {x}", "# Sent from one user to another\n"),
+    "R's row numbers": '"src" "dst" "t" "x"\n'
+    + "".join(f'"{i}" {s} {d} {t} {x}\n' for i, (s, d, t, x) in enumerate(ROWS, 1)),
+    "a title shaped as an event": spelled("{s} {d} {t} {x}", "All messages of 2024\n"),
+    "pandas' numbered header": spelled(before="0,1,2,3\n"),
+    "a numbered feature": spelled(before="u,i,ts,0\n"),
+    "JavaScript's dates": spelled("{s},{d},{east:%a %b %d %Y %T GMT%z} (Cairo),{x}"),
+    "another column called source": spelled("web,{s},{d},{t},{x}", "source,sender,recipient,t,x\n"),
+    "a date of digits and a clock": spelled("{s},{d},{utc:%Y%m%d,%T},{x}", "from,to,date,time,x\n"),
+    "a note of two lines": spelled('{s},{d},{t},{x},"a, b\nc"', HEADER[:-1] + ",note\n"),
     "digits alone": spelled("{s},{d},{utc:%Y%m%d%H%M%S},{x}"),
     **{f"shuffled {i}": spelled(rows=random.Random(i).sample(ROWS, 5)) for i in range(3)},
 }
@@ -124,6 +135,11 @@ def test_the_jodie_layout_has_two_id_spaces(read):
     assert events.first_destination == 2
 
 
+@pytest.mark.parametrize("top", ["% bip unweighted", "userId movieId timestamp"])
+def test_other_marks_of_two_id_spaces(read, top):
+    assert read(f"{top}\n1 1 5\n").nodes == 2
+
+
 def test_an_ambiguous_date_needs_its_order(read):
     text = "a,b,02/01/2024\nb,c,03/01/2024\n"
     with pytest.raises(ValueError, match="line 1: the date '02/01/2024'.*--date-order"):
@@ -153,6 +169,11 @@ def test_an_ambiguous_date_needs_its_order(read):
         ("a,b,2024-01-01\na,b,7\na,b,2024-01-02\n", "line 2: the time is a number"),
         ("a,b,2024-01-01 10:00 CST\n", "line 1: .*offset"),
         ("1,2,3,4\n", "give .*--time"),
+        ("source,target,weight\n1,2,3\n", "give --time"),
+        (
+            '1\t2\t1700000000\thi\n1\t2\t1700000001\t"hello\n1\t2\t1700000002\thi\n',
+            "line 2: a quote",
+        ),
         ("to,time,amount\n1,2,3\n", "give --source"),
         (HEADER + "1,2,3,4 kg\n", "line 2: column 4 is '4 kg'"),
         ("", "no line has"),

@@ -35,6 +35,8 @@ def test_the_static_memory_is_pretrained_once_and_then_frozen(device):
     trainer.fit(2)
     assert table.abs().min() > 0
     assert torch.equal(trainer.model.static, table)
+    assert 0 < trainer.test()["mrr"] <= 1
+    assert sum(chance for _, chance in trainer.likeliest(0, 99)) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("static_memory", [False, True])
@@ -82,10 +84,25 @@ def test_a_state_that_does_not_fit_changes_nothing():
         (small_trainer(random_events(1), static_memory=True).state_dict(), "other events"),
         (trainer.state_dict() | {"version": 2}, "upgrade"),
         ({}, "not a temporal"),
+        (small_trainer(events, batch_size=7, static_memory=True).state_dict(), "batch_size"),
     ]:
         with pytest.raises(ValueError, match=message):
             trainer.load_state_dict(state)
     assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_on_other_events_a_loaded_model_trains_afresh():
+    first, second = small_trainer(random_events(0)), small_trainer(random_events(1))
+    first.fit(2)
+    second.load_state_dict(first.state_dict())
+    second.fit(1)
+    assert len(second.validation_mrr) == 1
+    assert not torch.equal(second.best_model.score.weight, first.best_model.score.weight)
+
+
+def test_an_optimizer_of_another_model_is_refused():
+    with pytest.raises(ValueError, match="not this model's"):
+        small_trainer(random_events(0), lambda model: slimstep.AdamW(copy.deepcopy(model)))
 
 
 @pytest.mark.parametrize(("room", "expected"), [(None, 1), (160, 1), (159, 2), (79, 4), (1, 4)])
@@ -124,6 +141,9 @@ def test_the_command_saves_resumes_and_predicts(temporal, command):
     assert torch.equal(weights["run"], weights["unbroken"])
     assert not torch.equal(weights["other"], weights["unbroken"])
 
+    temporal("--resume run --out copy")
+    assert temporal("--resume copy")["epochs"] == 3
+
     Path("longer.csv").write_text(Path("events.csv").read_text() + "new,u3,700\n")
     listed = temporal("--resume run --next u7 --count 2", "longer.csv")["next"]
     assert [len(listed), listed[0]["destination"]] == [2, "u8"]
@@ -145,6 +165,7 @@ def test_the_command_names_what_is_wrong_and_keeps_the_saved_run(temporal):
         ("--parallelism 1x1x2", "events.csv", "torchrun --nproc-per-node=2"),
         ("--width 7", "events.csv", "multiple of the 2 heads"),
         ("", "few.csv", "too few"),
+        (f"{SMALL} --lr 1e30", "events.csv", "lower learning rate"),
         ("", "missing.csv", "cannot read missing.csv"),
     ]:
         assert message in temporal(flags, file)

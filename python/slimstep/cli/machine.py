@@ -10,6 +10,7 @@ import torch
 
 from slimstep import _C
 from slimstep.cli.errors import CommandError, first_line
+from slimstep.cli.launch import Launch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,6 +32,16 @@ def available_device(name: str) -> torch.device:
             "reinstall it with nvcc on the PATH"
         )
     return torch.device("cuda", number)
+
+
+def own_device(name: str, place: Launch) -> torch.device:
+    if name.startswith("cuda:") and place.local_size > 1:
+        raise CommandError(
+            f"--device {name} would put {place.local_size} ranks on one GPU: give --device cuda, "
+            "and choose the GPUs by CUDA_VISIBLE_DEVICES"
+        )
+    is_by_rank = name == "cuda" and place.by_torchrun
+    return available_device(f"cuda:{place.local_rank}" if is_by_rank else name)
 
 
 def kernels_name(device: torch.device) -> str:

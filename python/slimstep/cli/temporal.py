@@ -24,9 +24,7 @@ add_arguments = temporal_flags.add_arguments
 
 def run(args: argparse.Namespace) -> Outcome:
     place = launch.current()
-    device = machine.available_device(args.device)
-    if place.by_torchrun and args.device == "cuda":
-        device = machine.available_device(f"cuda:{place.local_rank}")
+    device = machine.own_device(args.device, place)
     if args.threads:
         torch.set_num_threads(args.threads)
     with ranks.joined(place, device) if place.by_torchrun else contextlib.nullcontext():
@@ -46,7 +44,8 @@ def _run(args: argparse.Namespace, device: torch.device) -> Outcome:
         saved = _load(resumed) if resumed else None
         settings = temporal_flags.settings(args, saved["settings"] if saved else None)
         events = _read(args.events, settings)
-    note(f"{args.events}: {events}")
+    days = (events.times[-1] - events.times[0]).item() / 86_400
+    note(f"{args.events}: {events}, over {days:,.4g} days\nread {events._read_as}")
     trainer = _trainer(events, settings, args.parallelism, device)
     if saved:
         if args.next is None and saved["trainer"]["events_digest"] != events._digest:
@@ -58,6 +57,8 @@ def _run(args: argparse.Namespace, device: torch.device) -> Outcome:
     out = Path(args.out) / _FILE_NAME if args.out else resumed
     with checkpoint.claim(out, resumed) if out else contextlib.nullcontext():
         rate = _fit(trainer, settings, out)
+        if out and out != resumed and rate is None:
+            _save(trainer, settings, out)
     return _outcome(trainer, rate, out)
 
 
@@ -113,12 +114,19 @@ def _fit(trainer: Trainer, settings: dict[str, Any], out: Path | None) -> float 
             remark = "" if best is None else f"best validation MRR {best:.3f}"
             show(progress.step, loss, rate, remark)
             if out and progress.validation_mrr is not None:
-                contents = {"format_version": FORMAT_VERSION, "settings": settings}
-                contents["trainer"] = trainer.state_dict()
-                ranks.by_first(lambda: checkpoint.replace_file(contents, out))
+                _save(trainer, settings, out)
 
         trainer.fit(epochs, follow)
     return rate
+
+
+def _save(trainer: Trainer, settings: dict[str, Any], path: Path) -> None:
+    state = {
+        "format_version": FORMAT_VERSION,
+        "settings": settings,
+        "trainer": trainer.state_dict(),
+    }
+    ranks.by_first(lambda: checkpoint.replace_file(state, path))
 
 
 def _outcome(trainer: Trainer, rate: float | None, out: Path | None) -> Outcome:

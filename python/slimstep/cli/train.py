@@ -28,7 +28,6 @@ from slimstep.cli.command import Outcome
 from slimstep.cli.errors import CommandError, first_line, require_train_extra
 from slimstep.cli.formatting import note
 from slimstep.cli.interrupt import deferred_stop
-from slimstep.cli.launch import Launch
 from slimstep.cli.layout import Layout
 from slimstep.cli.optimizers import OPTIMIZERS
 from slimstep.cli.pretrained import Pretrained, open_pretrained
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> Outcome:
     layout.require_launch(sizes, args.radius is not None, place, args.arguments)
     if args.plot and place.rank == 0:
         plot.require_drawable(Path(args.plot))
-    device = _own_device(args.device, place)
+    device = machine.own_device(args.device, place)
     running_on = machine.describe(device)
     # Read before a checkpoint is loaded, since the prediction counts its tensors too.
     free = None if args.no_memory_check else free_bytes(device)
@@ -116,16 +115,6 @@ def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
     """The flags that were given, of those named after the fields of a dataclass."""
     flags = {field.name: getattr(args, field.name) for field in fields(kind)}
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def _own_device(name: str, place: Launch) -> torch.device:
-    if name.startswith("cuda:") and place.local_size > 1:
-        raise CommandError(
-            f"--device {name} would put {place.local_size} ranks on one GPU: give --device cuda, "
-            "and choose the GPUs by CUDA_VISIBLE_DEVICES"
-        )
-    is_by_rank = name == "cuda" and place.by_torchrun
-    return machine.available_device(f"cuda:{place.local_rank}" if is_by_rank else name)
 
 
 def _require_one_run(

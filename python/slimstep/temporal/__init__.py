@@ -3,6 +3,6 @@
 from slimstep.temporal._events import Events
 from slimstep.temporal._model import Model
 from slimstep.temporal._reader import read_events
-from slimstep.temporal._trainer import Trainer
+from slimstep.temporal._trainer import Progress, Trainer
 
-__all__ = ["Events", "Model", "Trainer", "read_events"]
+__all__ = ["Events", "Model", "Progress", "Trainer", "read_events"]

@@ -40,8 +40,7 @@ def attend_unfused(
     scores = torch.nn.functional.leaky_relu(vectors @ queries[:, roots].permute(1, 2, 0), 0.2)
     is_present = neighbours[..., None] >= 0
     weights: Tensor = scores.where(is_present, -1e30).softmax(1).mul(is_present).transpose(1, 2)
-    sums: Tensor = (weights if keep is None else weights * keep) @ vectors
-    return sums.transpose(0, 1)
+    return torch.einsum("rhn,rnc->hrc", weights if keep is None else weights * keep, vectors)
 
 
 class _Fused(torch.autograd.Function):

@@ -62,6 +62,21 @@ class Stream:
         columns = torch.cat([self.events.destinations[None, rows], drawn])
         return self.question(self.events.sources[rows], columns, self.times[rows], neighbours)
 
+    def settled_by(self, span: range) -> range:
+        """The events that memory takes in after these are predicted. One waits while the next
+        event has the same time, since only what is strictly earlier may inform a prediction."""
+
+        def first_at_its_time(event: int) -> int:
+            if event == len(self.times):
+                return event
+            return int(torch.searchsorted(self.times, self.times[event]))
+
+        return range(first_at_its_time(span.start), first_at_its_time(span.stop))
+
+    def question_for_write(self, predicted: range, settled: range) -> list[Question]:
+        """None, where the prediction's own nodes are those to write."""
+        return [] if predicted == settled else [self.question_on(settled, 0, 0)]
+
     def write(
         self, memory: _C.NodeMemory, number: int, span: range, batch: Batch, states: Tensor
     ) -> None:

@@ -4,17 +4,24 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from slimstep.temporal._values import CLOCK, is_date, is_number
+from slimstep.temporal._values import CLOCK, is_date, is_number, is_unix_time
 
 #: A name in the header, or a position from 1.
 Column = str | int
 
 # In order of preference. A name may also end in "id" or "name".
+_ENDS = (
+    "source/destination source/target src/dst from/to sender/receiver sender/recipient payer/payee "
+    "caller/callee fromnode/tonode sourcenode/targetnode origin/dest head/tail user/item "
+    "user/movie user/product u/i u/v"
+)
+_PAIRS = [pair.split("/") for pair in _ENDS.split()]
 _NAMES = {
-    "source": "source src from sender fromnode sourcenode origin user u head payer",
-    "destination": "destination dst dest target to receiver recipient tonode targetnode item i v "
-    "tail payee",
-    "time": "timestamp datetime unixtime unixts date time ts t eventtime createdat sentat when",
+    "source": [source for source, _ in _PAIRS],
+    "destination": [destination for _, destination in _PAIRS],
+    "time": re.split(
+        " ", "timestamp datetime unixtime unixts date time ts t createdat sentat when"
+    ),
 }
 # Row numbers and labels would give the answer away, or mean nothing.
 _NOT_FEATURES = {"", "id", "idx", "index", "row", "eventid", "unnamed0", "label", "statelabel"}
@@ -39,23 +46,55 @@ class Columns:
     bipartite: bool
     is_called_date: bool  # The time column.
 
+    def describe(self, header: Sequence[str]) -> str:
+        def name(i: int) -> str:
+            return repr(header[i]) if i < len(header) and header[i] else f"column {i + 1}"
+
+        spaces = "separate id spaces" if self.bipartite else "one id space"
+        features = [*map(name, self.features[:5]), *(["..."] if self.features[5:] else [])]
+        return (
+            f"from {name(self.source)} to {name(self.destination)} in {spaces}, "
+            f"at {name(self.time)}; features: {', '.join(features) or 'none'}"
+        )
+
 
 def _plain(name: str) -> str:
     return re.sub(r"\(.*\)|[\W_]", "", name.casefold())
 
 
-def _named(header: Sequence[str], role: str) -> int | None:
+def _place(header: Sequence[str], known: Sequence[str]) -> int | None:
     names = [_plain(name) for name in header]
-    spellings = (name + ending for name in _NAMES[role].split() for ending in ("", "id", "name"))
+    spellings = (name + ending for name in known for ending in ("", "id", "name"))
     return next((names.index(name) for name in spellings if name in names), None)
+
+
+def _named(header: Sequence[str]) -> dict[str, int]:
+    places = {role: _place(header, known) for role, known in _NAMES.items()}
+    # Beside "sender" and "recipient", a column "source" means something else.
+    for pair in _PAIRS:
+        source, destination = (_place(header, [name]) for name in pair)
+        if source is not None and destination is not None:
+            places |= {"source": source, "destination": destination}
+            break
+    return {role: place for role, place in places.items() if place is not None}
+
+
+def names_a_role(cells: Sequence[str]) -> bool:
+    return bool(_named(cells))
 
 
 def is_header(cells: Sequence[str], wanted: Wanted) -> bool:
     """Whether the cells name two roles, or a column that the user asked for by name."""
     asked = [wanted.source, wanted.destination, wanted.time, *(wanted.features or ())]
     names = {_plain(name) for name in asked if isinstance(name, str)}
-    known = sum(_named(cells, role) is not None for role in _NAMES)
-    return len(cells) >= 3 and (known >= 2 or bool(names & set(map(_plain, cells))))
+    if any(is_number(cell) or is_date(cell) for cell in cells):
+        # As "u,i,ts,0,1" is one, and "u,v,5" is not.
+        return (
+            "time" in _named(cells)
+            and len(_named(cells)) == 3
+            or (isinstance(wanted.time, str) and _plain(wanted.time) in map(_plain, cells))
+        )
+    return len(cells) >= 3 and (len(_named(cells)) >= 2 or bool(names & set(map(_plain, cells))))
 
 
 def find_columns(header: list[str], rows: list[list[str]], wanted: Wanted) -> Columns:
@@ -75,11 +114,11 @@ def find_columns(header: list[str], rows: list[list[str]], wanted: Wanted) -> Co
 
     given = {role: getattr(wanted, role) for role in _NAMES}
     found = {role: place(column) for role, column in given.items() if column is not None}
-    for role in _NAMES.keys() - found.keys():
-        if (named := _named(header[: len(columns)], role)) is not None:
-            found[role] = named
+    named = _named(header[: len(columns)])
+    found = {role: i for role, i in named.items() if i not in found.values()} | found
     free = [i for i in range(len(columns)) if i not in found.values()]
-    if "time" not in found and (time := _time_column(columns, free)) is not None:
+    # Beside named ends, a third column with another name may be a weight.
+    if "time" not in found and (time := _time_column(columns, free, not named)) is not None:
         found["time"] = time
         free.remove(time)
     missing = [role for role in _NAMES if role not in found]
@@ -94,19 +133,22 @@ def find_columns(header: list[str], rows: list[list[str]], wanted: Wanted) -> Co
     free = [i for i in free if i not in found.values()]
     times = columns[found["time"]]
     clocks = [i for i in free if all(map(CLOCK.match, columns[i]))]
-    lacks_clock = all(is_date(time) and not CLOCK.search(time) for time in times)
+    lacks_clock = all(is_date(f"{time} 0:00") and not CLOCK.search(time) for time in times)
     if wanted.features is None:
         unused = {i for i, name in enumerate(header) if _plain(name) in _NOT_FEATURES}
         features = [i for i in free if i not in unused and _mostly(_is_quantity, columns[i])]
     else:
         features = [place(column) for column in wanted.features]
-    ends = [_plain(header[found[role]])[:4] for role in ("source", "destination") if header]
+    source, destination = (
+        _plain("".join(header[found[role] :][:1])) for role in ("source", "destination")
+    )
+    has_items = source.startswith("user") and destination.startswith(("item", "movie", "product"))
     return Columns(
         **found,
         clock=clocks[0] if clocks and lacks_clock else None,
         features=features,
         is_called_date="date" in "".join(header[found["time"] :][:1]).casefold(),
-        bipartite=ends == ["user", "item"] if wanted.bipartite is None else wanted.bipartite,
+        bipartite=has_items if wanted.bipartite is None else wanted.bipartite,
     )
 
 
@@ -123,15 +165,11 @@ def _is_quantity(text: str) -> bool:
     )
 
 
-def _is_unix_time(text: str) -> bool:
-    return is_number(text) and len(re.sub(r"\D", "", text.partition(".")[0])) >= 9
-
-
-def _time_column(columns: list[tuple[str, ...]], free: list[int]) -> int | None:
-    for test in (is_date, _is_unix_time):
+def _time_column(columns: list[tuple[str, ...]], free: list[int], by_position: bool) -> int | None:
+    for test in (is_date, is_unix_time):
         likely = [i for i in free if _mostly(test, columns[i])]
         # Large ids look like times, but come first.
         likely = [i for i in likely if i >= 2] or likely
         if len(likely) == 1 and (test is is_date or likely[0] != 1):
             return likely[0]
-    return 2 if len(columns) == 3 and 2 in free else None
+    return 2 if by_position and len(columns) == 3 and 2 in free else None

@@ -33,12 +33,18 @@ class Replay:
     @torch.no_grad()
     def take_in(self, span: range, question: Question | None = None) -> Tensor | None:
         """Answers the question, if there is one, before memory learns of the events."""
-        asked = question or self._stream.question_on(span, negatives=0, neighbours=0)
-        (batch,) = with_memories([asked], self._memory, self._batches)
-        memories = self._model._updated_memories(batch, self._features)
-        self._stream.write(self._memory, self._batches, span, batch, memories)
+        settled = self._stream.settled_by(span)
+        if question is None:
+            questions = [self._stream.question_on(settled, negatives=0, neighbours=0)]
+        else:
+            questions = [question, *self._stream.question_for_write(span, settled)]
+        batches = with_memories(questions, self._memory, self._batches)
+        memories = [self._model._updated_memories(batch, self._features) for batch in batches]
+        self._stream.write(self._memory, self._batches, settled, batches[-1], memories[-1])
         self._batches += 1
-        return self._model._scores(batch, memories, self._features).cpu() if question else None
+        return (
+            self._model._scores(batches[0], memories[0], self._features).cpu() if question else None
+        )
 
     def answer(self, question: Question, span: range = range(0)) -> Tensor:
         scores = self.take_in(span, question)
@@ -66,6 +72,8 @@ def evaluate(model: Model, stream: Stream, part: int, batch_size: int, team: Tea
             results[rows] = torch.stack([*ranks, scores[:, 0], scores[:, 1]], 1)
     results = results.to(model.feature_mean.device)
     team.sum_in_place(results)
+    if not results.isfinite().all():
+        raise ValueError("the model's scores are not finite: train with a lower learning rate")
     own, baseline, positives, negatives = results.cpu().double().T
     return Scores(
         own.mean().item(), average_precision(positives, negatives), baseline.mean().item()

@@ -46,6 +46,7 @@ class Events:
         self.features = features.detach().to("cpu", torch.float32)[order].contiguous()
         self.names = list(map(str, range(nodes)) if names is None else names)
         self.first_destination = first_destination
+        self._read_as = ""  # Which columns of a file they came from.
 
     def __len__(self) -> int:
         return len(self.times)
@@ -76,7 +77,7 @@ def _checked_times(given: Tensor | Sequence[float]) -> Tensor:
     times = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
     if times.dim() != 1 or len(times) == 0 or not times.isfinite().all():
         raise ValueError("times must be a list of one finite number or more")
-    if isinstance(given, Tensor) and given.dtype == torch.float32 and times.abs().max() > 2**24:
+    if str(getattr(given, "dtype", "")).endswith("float32") and times.abs().max() > 2**24:
         raise ValueError("times this large have lost their seconds in fp32: use fp64 or integers")
     return times
 

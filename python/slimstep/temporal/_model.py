@@ -56,7 +56,7 @@ class Model(nn.Module):
         mean = known.mean(0)
         deviation = (known - mean).square().mean(0).sqrt()
         self.register_buffer("feature_mean", mean)
-        self.register_buffer("feature_deviation", deviation.where(deviation > 0, 1))
+        self.register_buffer("feature_deviation", deviation.where(known.amax(0) > known.amin(0), 1))
         self.register_buffer("static", torch.zeros(events.nodes, width) if static_memory else None)
 
         neighbour_length = 2 * width + len(mean)

@@ -7,13 +7,21 @@ import unicodedata
 import zlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from slimstep.temporal import _values
-from slimstep.temporal._columns import Column, Columns, Wanted, find_columns, is_header
+from slimstep.temporal._columns import (
+    Column,
+    Columns,
+    Wanted,
+    find_columns,
+    is_header,
+    names_a_role,
+)
 from slimstep.temporal._events import Events
 from slimstep.temporal._table import Table, read_table
 
@@ -44,9 +52,12 @@ def read_events(
     try:
         with opened(path, "rt", encoding="utf-8-sig", newline="") as file:
             table = read_table(file, lambda cells: is_header(cells, wanted))
+            if bipartite is None and table.is_marked_bipartite:
+                wanted = replace(wanted, bipartite=True)
             columns = find_columns(table.header, table.first_rows, wanted)
             has_names = not _values.is_number(table.first_rows[0][columns.source])
-            if table.unknown and has_names and (source, destination, time) == (None, None, None):
+            is_explained = names_a_role(table.header) or (source, destination, time) != (None,) * 3
+            if table.unknown and has_names and not is_explained:
                 raise ValueError(
                     f"line {table.unknown[0]}: {table.unknown[1]} has no time: if it is a header, "
                     "give --source, --destination and --time"
@@ -130,7 +141,9 @@ def _events(table: Table, columns: Columns, date_order: str | None) -> Events:
     ]
     order = _order_within_a_time(values[0] * len(names) + values[1], values[3])
     sorted_values = [column[order] for column in values]
-    return Events(*sorted_values, names=names, first_destination=first_destination)
+    events = Events(*sorted_values, names=names, first_destination=first_destination)
+    events._read_as = columns.describe(table.header)
+    return events
 
 
 def _seconds(

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from slimstep.temporal._values import CLOCK, is_date, is_number
+from slimstep.temporal._values import CLOCK, is_date, is_number, is_unix_time
 
 #: A line's number, and its cells.
 Row = tuple[int, list[str]]
@@ -23,6 +23,7 @@ class Table:
     header: list[str]
     first_rows: list[list[str]]  # Those of the usual length.
     rows: Iterator[Row]  # From the first on.
+    is_marked_bipartite: bool  # As KONECT's files are.
     unknown: Row | None  # Passed over as a header or a title, though it has the length of an event.
 
 
@@ -35,20 +36,21 @@ def read_table(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> 
         if filled == _FIRST_LINES:
             break
     delimiter, width = _shape(start)
-    rows = _rows(itertools.chain(start, lines), delimiter)
+    rows = _rows(itertools.chain(start, lines), delimiter, width)
 
     header: list[str] = []
+    commented_header: list[str] = []
     unknown = None
     for line_number, cells in rows:
         if _is_comment(cells, width):
-            uncommented = next(
-                _rows([_COMMENT.sub("", start[line_number - 1], 1)], delimiter), None
-            )
-            header = uncommented[1] if uncommented and is_header(uncommented[1]) else header
-        elif _has_value(cells) and (header or _is_event(cells, width)):
-            break
+            text = re.sub(r"^\s*\w+:\s", "", _COMMENT.sub("", start[line_number - 1], 1))
+            for _, names in _rows([text], delimiter):
+                if len(_trimmed(names)) == width and is_header(names):
+                    commented_header = names
         elif is_header(cells):
             header, unknown = cells, None
+        elif _has_value(cells) and (header or _is_event(cells, width)):
+            break
         elif header and not unknown and len(cells) >= width:
             break  # A row with no time, which is then reported.
         elif len(_trimmed(cells)) == width:
@@ -58,15 +60,26 @@ def read_table(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> 
 
     events = (row for row in rows if row[1] != header and not _is_comment(row[1], width))
     first = [(line_number, cells), *itertools.islice(events, _FIRST_LINES)]
+    if not header and _is_title(cells, [row for _, row in first[1:]]):
+        del first[0]
     usual = [row[:width] for _, row in first if len(row) >= width]
-    return Table(_trimmed(header), usual, itertools.chain(first, events), unknown)
+    header = _trimmed(header or commented_header)
+    # R numbers its rows, and gives that column no name.
+    if (
+        len(header) == width - 1
+        and len(usual) > 1
+        and all(it[0] == str(i) for i, it in enumerate(usual, 1))
+    ):
+        header = ["", *header]
+    is_bipartite = start[0].startswith("% bip")
+    return Table(header, usual, itertools.chain(first, events), is_bipartite, unknown)
 
 
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+def _rows(lines: Iterable[str], delimiter: str, width: int | None = None) -> Iterator[Row]:
     # A quote in a comment must not swallow the lines after it.
     lines = (line.replace('"', "") if line[:1] in "#%" else line for line in lines)
     if delimiter == " ":
-        lines = (line.replace("\t", " ").strip() for line in lines)
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     while True:
         line_number = reader.line_num + 1
@@ -76,6 +89,10 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
             return
         except csv.Error as error:
             raise ValueError(f"line {line_number}: {error}") from None
+        if width and reader.line_num > line_number:
+            inside = (line.split(delimiter) for cell in cells for line in cell.splitlines()[1:])
+            if any(len(parts) >= width and _has_value(parts) for parts in inside):
+                raise ValueError(f"line {line_number}: a quote is not closed")
         if any(cells):
             yield line_number, _with_whole_times(cells) if delimiter == " " else cells
 
@@ -122,6 +139,20 @@ def _is_event(cells: list[str], width: int) -> bool:
     values = sum(is_number(cell) or is_date(cell) for cell in cells)
     length = len(_trimmed(cells))
     return length == width or values > max(1, length / 2)
+
+
+def _is_title(cells: list[str], others: list[list[str]]) -> bool:
+    """A first row that only has an event's shape, as "Messages of 2024" or pandas' "0,1,2"."""
+
+    def is_dated(row: list[str]) -> bool:
+        return any(is_unix_time(cell) or is_date(cell) for cell in row)
+
+    has_words = not any(map(is_number, cells[:2]))
+    if not others or is_dated(cells):
+        return False
+    if all(map(is_dated, others)):
+        return has_words or cells == list(map(str, range(len(cells))))
+    return has_words and all(is_number(cell) for row in others for cell in row[:2])
 
 
 def _is_comment(cells: list[str], width: int) -> bool:

@@ -58,7 +58,7 @@ class Trainer:
     ) -> None:
         require_whole(1, batch_size=batch_size, negatives=negatives)
         require_whole(0, seed=seed)
-        _require_fit(model, events)
+        _require_fit(model, events, optimizer)
         self._team = form_team(
             parallelism, events.nodes * _C.NodeMemory.bytes_per_node(model.width)
         )
@@ -71,7 +71,8 @@ class Trainer:
         self.optimizer = optimizer or AdamW(model, lr=usual_lr(self._team.size), weight_decay=0)
         self._stream = Stream(events)
         self._training = Training(self._stream, self._team, **self._settings)
-        self._best = copy.deepcopy(model)
+        #: A copy of the model at its best epoch.
+        self.best_model = copy.deepcopy(model)
         #: One for each epoch so far.
         self.validation_mrr: list[float] = []
 
@@ -111,7 +112,7 @@ class Trainer:
         if not self.events._split()[_TEST]:
             raise ValueError("the events are too few to have a test split")
         batch_size = self._settings["batch_size"]
-        return asdict(evaluate(self._best, self._stream, _TEST, batch_size, self._team))
+        return asdict(evaluate(self._best_on_device(), self._stream, _TEST, batch_size, self._team))
 
     def likeliest(self, source: str | int, count: int = 10) -> list[tuple[str, float]]:
         """The best model's next destinations for the node of this name, and their chances."""
@@ -120,7 +121,7 @@ class Trainer:
         if str(source) not in names[:first]:
             raise ValueError(f"no source is named {str(source)!r}")
         node, batch_size = names.index(str(source)), self._settings["batch_size"]
-        chances = next_destinations(self._best, self._stream, node, batch_size)
+        chances = next_destinations(self._best_on_device(), self._stream, node, batch_size)
         values, places = (it.tolist() for it in chances.topk(min(count, len(chances))))
         return [(names[(first or 0) + i], value) for i, value in zip(places, values, strict=True)]
 
@@ -133,12 +134,13 @@ class Trainer:
             "events_digest": self.events._digest,
             "validation_mrr": list(self.validation_mrr),
             "model": self.model.state_dict(),
-            "best_model": self._best.state_dict(),
+            "best_model": self.best_model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Changes nothing if it raises. Without a static memory, the events may be other ones."""
+        """Changes nothing if it raises. Without a static memory, the events may be other ones,
+        on which epochs then count from 0."""
         own = self.state_dict()
         if isinstance(state.get("version"), int) and state["version"] > FORMAT_VERSION:
             raise ValueError(f"the state has format {state['version']}: upgrade slimstep")
@@ -146,7 +148,10 @@ class Trainer:
             raise ValueError(f"this is not a temporal trainer's state: it has no {min(missing)!r}")
         if state["options"] != own["options"]:
             raise ValueError(f"the saved model has {state['options']}, and this {own['options']}")
-        if self.model.static is not None and state["events_digest"] != own["events_digest"]:
+        has_same_events = state["events_digest"] == own["events_digest"]
+        if has_same_events and state["settings"] != own["settings"]:
+            raise ValueError(f"the saved run has {state['settings']}, and this {own['settings']}")
+        if self.model.static is not None and not has_same_events:
             raise ValueError("the saved static memory is that of other events")
         for name, tensor in own["model"].items():
             for saved in (state["model"].get(name), state["best_model"].get(name)):
@@ -154,14 +159,17 @@ class Trainer:
                     raise ValueError(f"the saved model does not fit these events' features: {name}")
         self.optimizer.load_state_dict(state["optimizer"])
         self.model.load_state_dict(state["model"], strict=False)
-        self._best.load_state_dict(state["best_model"], strict=False)
-        self.validation_mrr = list(state["validation_mrr"])
+        self.best_model.load_state_dict(state["best_model"], strict=False)
+        self.validation_mrr = list(state["validation_mrr"]) if has_same_events else []
+
+    def _best_on_device(self) -> Model:
+        return self.best_model.to(self.model.feature_mean.device)
 
     def _validate(self, epochs: int) -> float:
         batch_size = self._settings["batch_size"]
         mrr = evaluate(self.model, self._stream, _VALIDATION, batch_size, self._team).mrr
         if mrr > max(self.validation_mrr, default=0):
-            self._best.load_state_dict(self.model.state_dict())
+            self.best_model.load_state_dict(self.model.state_dict())
         self.validation_mrr += [mrr] * epochs
         return mrr
 
@@ -176,7 +184,10 @@ class Trainer:
         return model.table.detach()
 
 
-def _require_fit(model: Model, events: Events) -> None:
+def _require_fit(model: Model, events: Events, optimizer: torch.optim.Optimizer | None) -> None:
+    stepped = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+    if not set(stepped) <= set(model.parameters()):
+        raise ValueError("the optimizer has parameters that are not this model's")
     if len(model.feature_mean) != events.features.shape[1]:
         raise ValueError(f"the model takes {len(model.feature_mean)} features, and gets {events}")
     if model.static is not None and len(model.static) != events.nodes:

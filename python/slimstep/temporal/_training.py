@@ -39,15 +39,25 @@ class Training:
         params: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
         memory = team.shared_memory(stream.events.nodes, model.width)
 
-        def prepare(number: int) -> list[Batch]:
-            step, span = steps[number], self._own_part(steps[number])
+        def prepare(number: int) -> tuple[list[Batch], list[Batch]]:
+            """A batch for each of the shift's steps, and perhaps one more to write from."""
+            step = steps[number]
+            span, settled = self._own_parts(step)
             draws = generator_for("negatives", self._seed, step, team.rank)
             uses = min(team.shifts, steps.stop - step)
             questions = [
                 stream.question_on(span, self._negatives, model.neighbours, draws)
                 for _ in range(uses)
             ]
-            return with_memories(questions, memory, number)
+            questions += stream.question_for_write(span, settled)
+            batches = with_memories(questions, memory, number)
+            return batches[:uses], batches[uses:]
+
+        def write(number: int, batch: Batch, memories: torch.Tensor, other: list[Batch]) -> None:
+            if other:
+                with torch.no_grad():
+                    batch, memories = other[0], model._updated_memories(other[0], features)
+            self._write(memory, number, steps[number], batch, memories)
 
         with ThreadPoolExecutor(1) as background:
             try:
@@ -59,12 +69,12 @@ class Training:
                     if number >= team.shift:
                         use = (number - team.shift) % team.shifts
                         if use == 0:
-                            batches = upcoming.result()
+                            batches, to_write = upcoming.result()
                             if number + team.shifts < len(steps):
                                 upcoming = background.submit(prepare, number + team.shifts)
                         memories = model._updated_memories(batches[use], features)
                         if use == 0:
-                            self._write(memory, number, step, batches[0], memories)
+                            write(number, batches[0], memories, to_write)
                         loss = self._backward(model, batches[use], memories, features, step)
                     shifts = min(team.shifts, number + 1)
                     team.average_gradients(params, active=team.parts * shifts * team.groups)
@@ -86,6 +96,8 @@ class Training:
         scores = model._scores(batch, memories, features, dropout)
         loss = (scores.logsumexp(1) - scores[:, 0]).mean()
         loss.backward()  # type: ignore[no-untyped-call]
+        if self._team.size > 1 and all(param.grad is None for param in model.parameters()):
+            raise ValueError("an optimizer that steps in backward cannot serve several trainers")
         return loss.item()
 
     def _write(
@@ -94,15 +106,17 @@ class Training:
         if self._span(step, self._team.group) is self._spans[-1]:
             memory.clear(number)
         else:
-            self._stream.write(memory, number, self._own_part(step), batch, memories)
+            self._stream.write(memory, number, self._own_parts(step)[1], batch, memories)
 
     def _span(self, step: int, group: int) -> range:
         count = len(self._spans)
         return self._spans[(step + group * count // self._team.groups) % count]
 
-    def _own_part(self, step: int) -> range:
+    def _own_parts(self, step: int) -> list[range]:
+        """Of the events to predict, and of those to write."""
         span, part, parts = self._span(step, self._team.group), self._team.part, self._team.parts
-        return span[len(span) * part // parts : len(span) * (part + 1) // parts]
+        wholes = (span, self._stream.settled_by(span))
+        return [it[len(it) * part // parts : len(it) * (part + 1) // parts] for it in wholes]
 
     def _events_in(self, steps: range) -> int:
         groups = range(self._team.groups)

@@ -15,7 +15,7 @@ _SPREADSHEET_1970 = 25_569  # Spreadsheets count days from 1900.
 CLOCK = re.compile(r"\d{1,2}:\d\d")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d\d)(?!\d)")
 _DATE = re.compile(
-    r"\d{1,4}[./-]\d{1,2}[./-]\d|\d{8}T\d|\d{1,2}\w{0,2}[ -][a-z]{3,9}\.?,?[ -]\d\d"
+    r"\d{1,4}[./-]\d{1,2}[./-]\d|\d{8}[T ]\d|\d{1,2}\w{0,2}[ -][a-z]{3,9}\.?,?[ -]\d\d"
     r"|\b[a-z]{3,9}\.? \d{1,2}\w{0,2},? (\d{4}|\d\d:)",
     re.IGNORECASE,
 )
@@ -33,6 +33,10 @@ def is_number(text: str) -> bool:
 
 def is_date(text: str) -> bool:
     return not is_number(text) and bool(_DATE.search(text))
+
+
+def is_unix_time(text: str) -> bool:
+    return is_number(text) and len(re.sub(r"\D", "", text.partition(".")[0])) >= 9
 
 
 def numbers(cells: Sequence[Cell], what: str) -> list[float]:
@@ -121,7 +125,8 @@ def _date(text: str, order: str) -> datetime:
 
     starts_with_year = re.match(r"\d{4}", text)
     date: datetime = parser.parse(
-        text,
+        # dateutil takes "GMT+2" as POSIX does, for two hours west.
+        re.sub(r"(GMT|UTC)(?=[-+]\d)| \(.*\)$", "", text),
         default=datetime.min,
         dayfirst=order == "dmy" and not starts_with_year,
         tzinfos=_only_offsets,
