@@ -46,9 +46,9 @@ def attend_unfused(
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sample: _C.Sample, queries: Tensor, states: Tensor, *rest: Any) -> Tensor:
-        ctx.attention = _C.Attention(sample, queries.contiguous(), states.contiguous(), *rest)
-        sums: Tensor
-        sums, ctx.scores = ctx.attention.forward()
+        attention = _C.Attention(sample, queries.contiguous(), states.contiguous(), *rest)
+        sums, ctx.scores = attention.forward()
+        ctx.attention = attention
         return sums
 
     @staticmethod
