@@ -39,7 +39,7 @@ void write_time_code(double age, std::span<const double> frequencies, float* out
     // The cosine as a sine on [−π/2, π/2], where its series to x¹¹ is exact in fp32.
     const float x = kTurn * (0.25F - std::abs(part));
     const float s = x * x;
-    const float tail = -1.0F / 5040 + s * (1.0F / 362880 + s * (-1.0F / 39916800));
+    const float tail = -1.0F / 5040 + s * (1.0F / 362880 + s * (-1.0F / 39916800.0F));
     out[i] = x + x * s * (-1.0F / 6 + s * (1.0F / 120 + s * tail));
   }
 }

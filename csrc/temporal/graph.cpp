@@ -119,11 +119,13 @@ at::Tensor Graph::pair_history(const at::Tensor& sources, const at::Tensor& dest
   const auto to = indices(destinations, "destinations", size, nodes_);
   const auto when = elements<const double>(times, "times", size);
   auto look_up = [&](std::int64_t source, std::int64_t destination, double time, double* out) {
-    const auto all =
-        std::ranges::equal_range(by_destination_[source], destination, {}, &Entry::other);
-    const auto end = std::ranges::lower_bound(all, time, {}, &Entry::time);
-    out[0] = static_cast<double>(end - all.begin());
-    out[1] = end == all.begin() ? INFINITY : time - (end - 1)->time;
+    const auto list = by_destination_[source];
+    const auto first = std::ranges::lower_bound(list, destination, {}, &Entry::other);
+    const auto end = std::partition_point(first, list.end(), [&](const Entry& entry) {
+      return entry.other == destination && entry.time < time;
+    });
+    out[0] = static_cast<double>(end - first);
+    out[1] = end == first ? INFINITY : time - (end - 1)->time;
   };
   at::Tensor history = at::empty({size, 2, 2}, at::kDouble);
   auto* out = history.data_ptr<double>();

@@ -30,14 +30,14 @@ SLIMSTEP_INLINE void for_each_four(std::int64_t begin, std::int64_t end, Four fo
 
 /// Calls `keep(index, lanes, make(index, lanes))` for each vector. Several are made before any is
 /// kept, so that the compiler may interleave their arithmetic.
-template <int kTogether = 4, class Make, class Keep>
+template <std::int64_t kTogether = 4, class Make, class Keep>
 SLIMSTEP_INLINE void map_vectors(std::int64_t begin, std::int64_t end, Make make, Keep keep) {
   for (; begin + kTogether * kLanes <= end; begin += kTogether * kLanes) {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) SLIMSTEP_LAMBDA {
+    [&]<std::int64_t... kIndex>(std::integer_sequence<std::int64_t, kIndex...>) SLIMSTEP_LAMBDA {
       const decltype(make(begin, Full{})) made[] = {make(begin + kIndex * kLanes, Full{})...};
       (keep(begin + kIndex * kLanes, Full{}, made[kIndex]), ...);
     }
-    (std::make_integer_sequence<int, kTogether>{});
+    (std::make_integer_sequence<std::int64_t, kTogether>{});
   }
   for_each_vector(begin, end, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
     keep(i, lanes, make(i, lanes));

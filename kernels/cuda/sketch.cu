@@ -74,7 +74,7 @@ SLIMSTEP_INLINE void sketch_columns(const ReduceJob& job, std::int64_t task, flo
                job.factors[row]);
     }
     const Slice own(0, kRunLength, stride_for(job.shard.cols));
-    float* const line = tile + (j * kTileStride + own.index);
+    float* const line = tile + (std::int64_t{j} * kTileStride + own.index);
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) line[own.at(i)] = sums.products[i];
   }
