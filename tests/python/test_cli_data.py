@@ -12,9 +12,11 @@ import slimstep
 from slimstep.cli import cpu_linear
 from slimstep.cli.errors import CommandError
 from slimstep.cli.models import MODELS, build_model
+from slimstep.cli.optimizers import OPTIMIZERS
+from slimstep.cli.settings import Settings
 from slimstep.cli.text import load_corpus
 from slimstep.cli.tokens import Tokenized
-from slimstep.cli.training import lr_factor
+from slimstep.cli.training import Training, lr_factor
 
 
 def corpus_of(tmp_path, contents, seq_len=8, name="text.txt", **options):
@@ -57,6 +59,19 @@ def test_the_shortest_text_gives_one_window_of_each_kind(tmp_path):
     corpus = corpus_of(tmp_path, b"abcdef", seq_len=2)
     assert corpus.training_batch(0, 0, 2, 2).tolist() == [list(b"abc")] * 2
     assert [batch.tolist() for batch in corpus.validation_batches(2, 2, 64)] == [[list(b"def")]]
+
+
+def test_runs_of_any_batch_size_validate_on_the_same_text(tmp_path):
+    pytest.importorskip("transformers")
+    corpus = corpus_of(tmp_path, " ".join(str(n**2) for n in range(5000)).encode(), seq_len=2)
+
+    def untrained_loss(batch):
+        settings = Settings("adamw", batch=batch, seq_len=2)
+        return Training(
+            settings, OPTIMIZERS["adamw"], corpus, torch.device("cpu")
+        ).validation_loss()
+
+    assert untrained_loss(7) == pytest.approx(untrained_loss(64), abs=1e-5)
 
 
 def test_a_batch_depends_on_seed_and_step_alone(tmp_path):

@@ -32,9 +32,9 @@ class Corpus:
         return self._windows(self.train, starts, seq_len)
 
     def validation_batches(self, batch: int, seq_len: int, most: int) -> Iterator[torch.Tensor]:
-        """Windows spread evenly over the validation text, the same for every seed."""
+        """At most `most` windows, spread evenly, and the same for every seed and batch size."""
         available = (len(self.valid) - 1) // seq_len
-        count = min(available, most * batch)
+        count = min(available, most)
         starts = [index * available // count * seq_len for index in range(count)]
         for first in range(0, count, batch):
             yield self._windows(self.valid, starts[first : first + batch], seq_len)

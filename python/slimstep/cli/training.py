@@ -19,7 +19,7 @@ from slimstep.cli.text import Corpus
 _WARM_UP_FRACTION = 0.1
 _FINAL_LR_FACTOR = 0.1
 # Enough to settle the loss to about 0.01, and it keeps a huge file's validation short.
-_MOST_VALIDATION_BATCHES = 64
+_MOST_VALIDATION_WINDOWS = 1024
 
 
 def lr_factor(step: int, steps: int) -> float:
@@ -132,7 +132,7 @@ class Training:
         """Cross-entropy in nats per token."""
         settings = self.settings
         # At most a third of the training's work, which matters in a short trial of a big model.
-        most = min(_MOST_VALIDATION_BATCHES, settings.steps * settings.accumulate)
+        most = min(_MOST_VALIDATION_WINDOWS, settings.steps * settings.accumulate * settings.batch)
         self.model.eval()
         with torch.no_grad():
             batches = self.corpus.validation_batches(settings.batch, settings.seq_len, most)
