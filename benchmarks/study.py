@@ -4,7 +4,8 @@
 
 Each optimizer gets the same number of rates, a factor of two apart: a first guess and half of
 it, and then one at a time beside the best so far. Runs use one thread and are appended to the
-results file, so the script goes on where it stopped, and two can share out the --parts.
+results file, so the script goes on where it stopped, and two can share out the --parts. The file
+does not notice a change to the code: start a new one after that.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from slimstep.cli.errors import CommandError, require_train_extra
 from slimstep.cli.formatting import format_bytes, format_table
 from slimstep.cli.models import MODELS, Llama
 from slimstep.cli.optimizers import OPTIMIZERS, Recipe, ours
+from slimstep.cli.plot import require_drawable
 from slimstep.cli.settings import Settings
 from slimstep.cli.text import load_corpus
 
@@ -28,6 +30,19 @@ LARGER = "llama-3m"
 RECIPES = OPTIMIZERS | {"scs-adamw-pure": Recipe(ours("SCSAdamW", max_lambda=1.0), 2e-3)}
 MAIN = ["adamw", "apollo", "apollo-sketch", "apollo-mini", "galore"]
 OTHERS = ["adamw-8bit", "apollo-svd", "galore-8bit", "scs-adamw", "scs-adamw-pure"]
+# A title, a marker and a line. An 8-bit curve lies on its float one, so it is dotted.
+LOOKS = {
+    "adamw": ("AdamW", "o", "-"),
+    "adamw-8bit": ("8-bit AdamW", "o", ":"),
+    "apollo": ("APOLLO, random", "s", "-"),
+    "apollo-sketch": ("APOLLO, sketch", "D", "--"),
+    "apollo-svd": ("APOLLO, SVD", "x", "--"),
+    "apollo-mini": ("APOLLO-Mini", "v", "-"),
+    "galore": ("GaLore", "^", "-"),
+    "galore-8bit": ("8-bit GaLore", "^", ":"),
+    "scs-adamw": ("SCSAdamW", "p", "-"),
+    "scs-adamw-pure": ("SCSAdamW, max_lambda=1", "p", "--"),
+}
 BATCHES = {
     "fixed 16": {"batch": 16},
     "fixed 128": {"batch": 16, "accumulate": 8, "lr": 8e-3},
@@ -58,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     parts = ["small", "larger", "batches"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--optimizers", nargs="+", choices=MAIN + OTHERS, default=MAIN + OTHERS)
-    parser.add_argument("--rates", type=int, default=5, help="how many each optimizer gets")
+    parser.add_argument("--rates", type=int, default=4, help="how many each optimizer gets")
     parser.add_argument("--steps", type=int, default=Settings.steps)
     return parser.parse_args()
 
@@ -106,14 +121,19 @@ def table(entries: list[Entry]) -> str:
 
 def draw(entries: list[Entry], part: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
+    has_seeds = len(entries[0].by_seed) > 1
     figure = Figure(figsize=(12, 4.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    ends = []
+    ends, keys = [], []
     for entry in entries:
+        title, marker, dashes = LOOKS.get(entry.name, (entry.name, "", "-"))
         curves = torch.tensor([result.curve for result in entry.by_seed])
         steps, tokens, losses = curves.mean(0).T.tolist()
-        (line,) = left.plot(tokens, losses, label=entry.name)
+        (line,) = left.plot(tokens, losses, dashes, linewidth=2.2 if dashes == ":" else 1.4)
+        look = {"color": line.get_color(), "marker": marker, "markersize": 9, "fillstyle": "none"}
+        keys.append(Line2D([], [], linestyle=dashes, label=title, **look))
         ends.append(losses[-1])
         if part == "batches":
             right.plot(steps, losses)
@@ -121,7 +141,7 @@ def draw(entries: list[Entry], part: str, path: Path) -> None:
         mean = statistics.fmean(entry.losses)
         spread = [[mean - min(entry.losses)], [max(entry.losses) - mean]]
         size = entry.by_seed[0].state_bytes / 1e6
-        right.errorbar(size, mean, spread, fmt="o", capsize=3, color=line.get_color())
+        right.errorbar(size, mean, spread if has_seeds else None, capsize=3, **look)
     # The first steps' losses would flatten the rest.
     limits = (min(ends) - 0.05, max(max(ends) + 0.1, min(ends) + 0.9))
     left.set(xlabel="tokens", ylabel="training loss, nats per byte", ylim=limits)
@@ -129,10 +149,11 @@ def draw(entries: list[Entry], part: str, path: Path) -> None:
         left.set(xscale="log")
         right.set(xlabel="steps", ylim=limits)
     else:
-        right.set(xlabel="optimizer state, MB", ylabel="validation loss, and its range over seeds")
+        of_what = "and its range over seeds" if has_seeds else "of one seed"
+        right.set(xlabel="optimizer state, MB", ylabel=f"validation loss, {of_what}")
     for axes in (left, right):
         axes.grid(alpha=0.3)
-    figure.legend(loc="outside right upper")
+    figure.legend(handles=keys, loc="outside right upper")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
@@ -154,6 +175,8 @@ def cases_of(part: str, args: argparse.Namespace) -> dict[str, Settings]:
 def main() -> None:
     args = parse_arguments()
     require_train_extra()
+    if args.plots:
+        require_drawable(args.plots / "study-small.png")
     torch.set_num_threads(1)
     MODELS[LARGER] = Llama(256, 688, heads=4, layers=4, vocabulary=256)
     runs = Runs(args.results, load_corpus(args.text, args.valid_text, Settings.seq_len))
