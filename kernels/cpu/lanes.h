@@ -144,7 +144,13 @@ SLIMSTEP_INLINE Bits widen_high(Shorts x) {
 /// otherwise in [0, 255]. Narrowing four costs little more than one.
 template <bool kSigned>
 SLIMSTEP_INLINE Bits four_to_bytes(const Bits (&x)[4]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_packs_epi32(same_bits<__m512i>(x[0]), same_bits<__m512i>(x[1]));
+  const __m512i high = _mm512_packs_epi32(same_bits<__m512i>(x[2]), same_bits<__m512i>(x[3]));
+  return same_bits<Bits>(_mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+      kSigned ? _mm512_packs_epi16(low, high) : _mm512_packus_epi16(low, high)));
+#elif defined(__AVX2__)
   const __m256i low = _mm256_packs_epi32(same_bits<__m256i>(x[0]), same_bits<__m256i>(x[1]));
   const __m256i high = _mm256_packs_epi32(same_bits<__m256i>(x[2]), same_bits<__m256i>(x[3]));
   return same_bits<Bits>(_mm256_permutevar8x32_epi32(
