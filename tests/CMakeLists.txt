@@ -20,7 +20,8 @@ function(add_suite name)
   add_executable(${name}_tests ${sources} cpp/targets.cpp)
   target_link_libraries(${name}_tests PRIVATE ${ARGN} slimstep_emulator GTest::gtest_main)
   target_compile_options(${name}_tests PRIVATE -O1)
-  add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
 add_suite(kernels slimstep_kernels)

@@ -1,0 +1,93 @@
+"""What each release stored still loads, and goes on to the weights that it gave there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import released_runs as runs
+import torch
+
+from helpers import change_error
+
+RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
+# Other kernels may round a few elements of a narrow format the other way.
+EXACT, ROUNDED = 1e-3, 2e-2
+
+
+def error_after_later_steps(model, opt, later):
+    start = runs.weights(model)
+    runs.take_steps(model, opt, runs.LATER_STEPS)
+    return change_error(runs.weights(model), later, start)
+
+
+@pytest.mark.parametrize("name", runs.OPTIMIZERS)
+def test_an_optimizer_goes_on(name):
+    saved = torch.load(RELEASE / "optimizers" / f"{name}.pt")
+    (model, opt), (other, without_state) = runs.start(name), runs.start(name)
+    for each in (model, other):
+        each.load_state_dict(saved["model"])
+    opt.load_state_dict(saved["optimizer"])
+    tolerance = ROUNDED if "8" in name or "16" in name else EXACT
+    assert error_after_later_steps(model, opt, saved["later"]) < tolerance
+    assert error_after_later_steps(other, without_state, saved["later"]) > 5 * tolerance
+
+
+def test_a_model_and_an_optimizer_that_were_pickled_whole_go_on():
+    model, opt = torch.load(RELEASE / "optimizers" / "pickled.pt", weights_only=False)
+    later = torch.load(RELEASE / "optimizers" / "int8-qapollo.pt")["later"]
+    assert error_after_later_steps(model, opt, later) < ROUNDED
+    assert model(torch.ones(300)).shape == (20,)
+
+
+def restored(parts, file):
+    saved = torch.load(RELEASE / file)
+    for part, state in zip(parts, saved["parts"], strict=True):
+        part.load_state_dict(state)
+    return saved, runs.weights(parts[0])
+
+
+def test_radius_goes_on(one_rank):
+    model, opt, radius = parts = runs.start_radius()
+    saved, start = restored(parts, "radius.pt")
+    runs.take_radius_steps(model, opt, runs.LATER_STEPS)
+    assert change_error(runs.weights(model), saved["later"], start) < EXACT
+    assert radius.bytes_sent == saved["bytes_sent"]
+
+
+def test_the_sampler_goes_on():
+    parts = runs.start_sampler()
+    saved, start = restored(parts, "sampler.pt")
+    assert runs.take_sampled_steps(*parts, runs.LATER_STEPS) == saved["counts"]
+    assert change_error(runs.weights(parts[0]), saved["later"], start) < EXACT
+
+
+@pytest.mark.parametrize("name", runs.TRAIN_RUNS)
+def test_a_run_of_train_goes_on(name, run, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    stored, folder = RELEASE / "train", tmp_path / "run"
+    shutil.copytree(stored / name, folder)
+    flags = ["--resume", folder, "--steps", 6, "--text", stored / "text.txt"]
+    if "--model" in runs.TRAIN_RUNS[name][1]:
+        flags += ["--model", stored / "source"]
+    result, expected = run(*map(str, flags)), torch.load(stored / f"{name}.pt")
+    # One process cuts 8-bit blocks elsewhere than two did.
+    tolerance = 0.05 if "8" in name else 2 * EXACT
+    error = change_error(runs.train_weights(folder), expected["later"], expected["before"])
+    assert error < tolerance
+    assert result["validation_loss"] == pytest.approx(expected["validation_loss"], rel=1e-3)
+
+
+def test_a_temporal_model_predicts_and_goes_on(command):
+    pytest.importorskip("rich")
+    shutil.copytree(RELEASE / "temporal", "run")
+    expected, start = torch.load("run/later.pt"), torch.load("run/temporal.pt")["trainer"]["model"]
+    status, out, err = command("temporal run/events.csv --resume run --next n3 --json")
+    assert status == 0, err
+    assert json.loads(out)["next"] == [pytest.approx(row, rel=1e-4) for row in expected["next"]]
+
+    assert command("temporal run/events.csv --resume run --epochs 2")[0] == 0
+    models = torch.load("run/temporal.pt")["trainer"]["model"], expected["later"], start
+    flat = (torch.cat([model[name].flatten() for name in start]) for model in models)
+    assert change_error(*flat) < ROUNDED
