@@ -1,43 +1,29 @@
-# Sets SLIMSTEP_WITH_CUDA. It goes by nvcc and torch's build, and never by whether a GPU is present:
-# people build on login nodes and in containers.
-set(SLIMSTEP_WITH_CUDA OFF)
-if(NOT SLIMSTEP_CUDA)
-  set(obstacle "SLIMSTEP_CUDA is off")
-elseif(SLIMSTEP_TORCH AND NOT EXISTS ${TORCH_ROOT}/lib/libc10_cuda.so)
-  set(obstacle "this torch has no CUDA")
-else()
-  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(CMAKE_CUDA_COMPILER)
-    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
-    string(REGEX MATCH "release ([0-9.]+)" nvcc_version "${nvcc_version}")
-    set(nvcc_version ${CMAKE_MATCH_1})
-  endif()
-  if(NOT CMAKE_CUDA_COMPILER)
-    set(obstacle "nvcc was not found")
-  elseif(nvcc_version VERSION_LESS 12.1)
-    set(obstacle "nvcc is older than 12.1")
-  else()
-    set(SLIMSTEP_WITH_CUDA ON)
-  endif()
-endif()
-
-if(NOT SLIMSTEP_WITH_CUDA)
-  if(SLIMSTEP_CUDA AND NOT SLIMSTEP_CUDA STREQUAL AUTO)
-    message(FATAL_ERROR "slimstep: CUDA was asked for, but ${obstacle}")
-  endif()
-  message(NOTICE "slimstep: building for the CPU only, because ${obstacle}")
+# Sets SLIMSTEP_WITH_CUDA and, with it, enables the language and defines slimstep_cudart.
+include(${CMAKE_CURRENT_LIST_DIR}/choose-cuda.cmake)
+if(cuda_obstacle)
+  set(SLIMSTEP_WITH_CUDA OFF)
   return()
 endif()
+set(SLIMSTEP_WITH_CUDA ON)
 
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # The last also embeds PTX, which the driver compiles for later GPUs.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+# pip's toolkit has its libraries in lib, where nvcc does not look.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+if(EXISTS ${nvcc_folder}/../lib/libcudart_static.a)
+  string(APPEND CMAKE_CUDA_FLAGS " -L${nvcc_folder}/../lib")
 endif()
+unset(ENV{CUDAARCHS})  # CMake would cache it, and ignore a later value.
 enable_language(CUDA)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # These do not know that nvcc has C++20.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
-find_package(CUDAToolkit REQUIRED)
-message(NOTICE "slimstep: building for the CPU and CUDA (${CMAKE_CUDA_ARCHITECTURES})")
+
+# find_package(CUDAToolkit) would insist on a libcudart.so, which pip's toolkit lacks.
+find_library(slimstep_cudart_file cudart_static REQUIRED NO_CACHE
+             HINTS ${nvcc_folder}/../lib ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+add_library(slimstep_cudart INTERFACE IMPORTED)
+target_include_directories(slimstep_cudart INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(slimstep_cudart INTERFACE ${slimstep_cudart_file} ${CMAKE_DL_LIBS} rt pthread)
+string(JOIN " " architecture_names ${CMAKE_CUDA_ARCHITECTURES})
+set(SLIMSTEP_ARCHITECTURES_DEFINITION SLIMSTEP_CUDA_ARCHITECTURES="${architecture_names}")

@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp optim/*.cpp temporal/*.cpp)
-add_library(slimstep SHARED ${sources})
+file(GLOB services CONFIGURE_DEPENDS ops/*.cpp temporal/*.cpp)
+file(GLOB optimizers CONFIGURE_DEPENDS optim/*.cpp)
+add_library(slimstep SHARED ${optimizers} ${services})
 add_library(slimstep::slimstep ALIAS slimstep)
 target_include_directories(slimstep PUBLIC include)
 target_compile_features(slimstep PUBLIC cxx_std_20)
@@ -14,11 +15,13 @@ else()
   target_link_libraries(slimstep PRIVATE OpenMP::OpenMP_CXX)
 endif()
 target_compile_options(slimstep PRIVATE $<$<CONFIG:Release>:-O2> -fno-semantic-interposition)
-target_precompile_headers(slimstep PRIVATE <torch/optim/optimizer.h> <torch/serialize/archive.h>)
-string(JOIN " " architectures ${CMAKE_CUDA_ARCHITECTURES})
-set_property(SOURCE ops/trial.cpp PROPERTY COMPILE_DEFINITIONS
-             SLIMSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-             SLIMSTEP_CUDA_ARCHITECTURES="${architectures}")
+target_compile_definitions(slimstep PRIVATE ${SLIMSTEP_ARCHITECTURES_DEFINITION}
+                           SLIMSTEP_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+# Reading torch's headers takes far longer than compiling one of our files, so many are compiled as
+# one. Two such groups keep two cores busy.
+set_target_properties(slimstep PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${services} PROPERTIES UNITY_GROUP services)
+set_source_files_properties(${optimizers} PROPERTIES UNITY_GROUP optimizers)
 if(SLIMSTEP_WITH_CUDA)
   # Nothing here names a symbol of torch_cuda, but it registers ATen's CUDA operators when loaded.
   target_link_libraries(slimstep PRIVATE ${TORCH_ROOT}/lib/libc10_cuda.so
@@ -33,7 +36,6 @@ if(SLIMSTEP_PYTHON)
   target_include_directories(_C PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(_C PRIVATE slimstep ${TORCH_ROOT}/lib/libtorch_python.so)
   target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
-  target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <torch/csrc/Exceptions.h>
-                            <torch/csrc/autograd/python_variable.h>)
-  set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN CXX_VISIBILITY_PRESET hidden)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN CXX_VISIBILITY_PRESET hidden
+                        UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()

@@ -30,12 +30,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(SLIMSTEP_WITH_CUDA)
-  add_library(slimstep_cuda OBJECT ${cuda_sources})
+  add_library(slimstep_cuda OBJECT ${cuda_sources} cuda/runtime.cu)
+  set_property(SOURCE cuda/runtime.cu PROPERTY COMPILE_DEFINITIONS
+               ${SLIMSTEP_ARCHITECTURES_DEFINITION})
   target_include_directories(slimstep_cuda PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(slimstep_cuda PRIVATE SLIMSTEP_TARGET=cuda SLIMSTEP_CUDA_LANES)
   # Division and square root to 2 ulp: the exact ones are subroutines, and cost registers.
   target_compile_options(slimstep_cuda PRIVATE --prec-div=false --prec-sqrt=false)
   target_sources(slimstep_kernels PRIVATE $<TARGET_OBJECTS:slimstep_cuda>)
   target_compile_definitions(slimstep_kernels PUBLIC SLIMSTEP_CUDA)
-  target_link_libraries(slimstep_kernels PUBLIC CUDA::cudart_static)
+  target_link_libraries(slimstep_kernels PUBLIC slimstep_cudart)
 endif()

@@ -1,5 +1,6 @@
 #include "csrc/ops/int8.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>

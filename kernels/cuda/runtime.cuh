@@ -1,5 +1,5 @@
 // Everything that is particular to NVIDIA's runtime and hardware. The tests' emulator stands in
-// for this file, and a port to another GPU would replace it.
+// for this file and runtime.cu, and a port to another GPU would replace them.
 #pragma once
 
 #ifdef SLIMSTEP_EMULATED
@@ -10,8 +10,6 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <stdexcept>
-#include <string>
 
 #define SLIMSTEP_INLINE __device__ __forceinline__
 #define SLIMSTEP_UNROLL _Pragma("unroll")
@@ -65,6 +63,9 @@ SLIMSTEP_INLINE float from_f16(std::uint32_t code) {
 
 SLIMSTEP_INLINE std::uint32_t nearest_f16(float x) { return __half_as_ushort(__float2half_rn(x)); }
 
+/// Throws, with the versions of the driver and the build, and the remedy.
+[[noreturn]] void fail_to_launch(cudaError_t status);
+
 template <class Argument>
 void launch(void (*kernel)(Argument), unsigned blocks, unsigned threads, void* stream,
             const Argument& argument) {
@@ -72,11 +73,7 @@ void launch(void (*kernel)(Argument), unsigned blocks, unsigned threads, void* s
   const cudaError_t status =
       cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
                        arguments, 0, static_cast<cudaStream_t>(stream));
-  if (status != cudaSuccess) {
-    cudaGetLastError();
-    throw std::runtime_error(std::string("a slimstep CUDA kernel failed to launch: ") +
-                             cudaGetErrorString(status));
-  }
+  if (status != cudaSuccess) fail_to_launch(status);
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

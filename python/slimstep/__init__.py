@@ -19,7 +19,7 @@ from slimstep._optimizers import (
 from slimstep._quantize import dequantize_weights, quantize_weights
 from slimstep._sampler import AdaptiveSampler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 #: For `CMAKE_PREFIX_PATH`, so that `find_package(slimstep)` finds this installation.
 cmake_prefix_path = str(_Path(__file__).parent / "share" / "cmake")
