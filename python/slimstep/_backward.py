@@ -5,7 +5,8 @@ import weakref
 from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch._compile import _disable_dynamo
+
+from slimstep import _torch_compat as compat
 
 if TYPE_CHECKING:
     from slimstep._base import Optimizer
@@ -59,7 +60,7 @@ class BackwardHandle:
                 if param.requires_grad and not _handles(param):
                     param.register_post_accumulate_grad_hook(self._on_gradient)
 
-    @_disable_dynamo
+    @compat.disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
         if (optimizer := self._owner()) is None:
             return
@@ -99,7 +100,7 @@ def checked_norm(norm: object) -> float | None:
 
 
 def _handles(param: Tensor) -> dict[int, BackwardHandle]:
-    hooks = param._post_accumulate_grad_hooks or {}
+    hooks = compat.accumulation_hooks(param)
     owners = {key: getattr(hook, "__self__", None) for key, hook in hooks.items()}
     return {key: owner for key, owner in owners.items() if isinstance(owner, BackwardHandle)}
 
@@ -107,4 +108,4 @@ def _handles(param: Tensor) -> dict[int, BackwardHandle]:
 def _unhook(param: Tensor, handles: list[BackwardHandle]) -> None:
     for key, handle in _handles(param).items():
         if handle in handles:
-            del param._post_accumulate_grad_hooks[key]
+            del compat.accumulation_hooks(param)[key]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from slimstep import _torch_compat as compat
 from slimstep._native import _C
 
 # A tied weight takes the last of its roles, so that a tied embedding is never projected.
@@ -14,9 +15,8 @@ MATRICES, EXPERTS, EMBEDDINGS, VECTORS = _ROLES = ("matrices", "experts", "embed
 # Apart from "name", which users give to groups of their own.
 _ROLE_KEY = "slimstep_role"
 
-_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+_LAYERS = (nn.Linear, compat.CONVOLUTION, nn.MultiheadAttention)
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score"}
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 def param_groups(
@@ -73,7 +73,8 @@ def param_groups(
 
 def set_name(param: Tensor, name: str) -> None:
     """The name makes the parameter's key, which must not depend on how the model is wrapped."""
-    _C.set_parameter_name(param, ".".join(it for it in name.split(".") if it not in _WRAPPERS))
+    parts = (part for part in name.split(".") if part not in compat.WRAPPER_NAMES)
+    _C.set_parameter_name(param, ".".join(parts))
 
 
 def parameters_with_role(model: nn.Module, role: str) -> list[Tensor]:

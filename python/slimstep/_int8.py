@@ -5,9 +5,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from slimstep import _torch_compat as compat
 from slimstep._native import _C
 
 aten = torch.ops.aten
@@ -17,7 +16,6 @@ _INITIALIZERS = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split)
 _DEQUANTIZE = "call slimstep.dequantize_weights(model) first"
 _NO_MEMORY = f"int8 weights have no float memory to read or export; {_DEQUANTIZE}"
-_SET_DATA = torch._C.TensorBase.__dict__["data"].__set__
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -33,7 +31,7 @@ _dequantize.register_fake(lambda codes, ranges, dtype: codes.new_empty(codes.sha
 class _Encoded(Tensor):
     """A tensor without memory, which is decoded whenever an operation reads it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     def decoded(self) -> Tensor:
         raise NotImplementedError
@@ -52,7 +50,7 @@ class _Encoded(Tensor):
             raise RuntimeError(f"int8 weights cannot be sharded or split; {_DEQUANTIZE}")
         if func.is_view:
             return _view(args[0], lambda base: func(base, *args[1:], **keywords))
-        args, keywords = tree_map_only(_Encoded, lambda it: it.decoded(), (args, keywords))
+        args, keywords = compat.tree_map_only(_Encoded, lambda it: it.decoded(), (args, keywords))
         return func(*args, **keywords)
 
     def data_ptr(self) -> int:
@@ -78,13 +76,10 @@ class Int8Weight(_Encoded):
     _alias_of: "Int8Weight | None" = None
 
     def __new__(cls, codes: Tensor, ranges: Tensor, dtype: torch.dtype) -> "Int8Weight":
-        self = Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
+        self = compat.tensor_without_memory(cls, codes.shape, dtype, codes.device)
         _C.attach_int8(self, _C.Int8Matrix(codes, ranges))
         # safetensors goes for the memory, and torch's own message would not say what to do.
-        with torch._C.DisableTorchFunctionSubclass():
-            torch._C._set_storage_data_ptr_access_error_msg(
-                self.untyped_storage()._cdata, _NO_MEMORY
-            )
+        compat.explain_missing_memory(self, _NO_MEMORY)
         return self
 
     def __init__(self, codes: Tensor, ranges: Tensor, dtype: torch.dtype) -> None:
@@ -129,14 +124,14 @@ class Int8Weight(_Encoded):
         return copy
 
     @classmethod
-    @_disable_dynamo
+    @compat.disable_dynamo
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.without_subclass_functions():
             if func is nn.functional.linear:
                 return _linear(*args, **(kwargs or {}))
-            if func == _SET_DATA and isinstance(args[0], Int8Weight) != isinstance(
+            if func == compat.SET_DATA and isinstance(args[0], Int8Weight) != isinstance(
                 args[1], Int8Weight
             ):
                 raise RuntimeError(
@@ -153,10 +148,10 @@ class Int8Weight(_Encoded):
             alias = Int8Weight(self.codes, self.ranges, self.dtype)
             alias._alias_of = self
             return alias
-        if operation in (aten.clone, aten._to_copy) and dtype in _FLOATS:
+        if operation in (aten.clone, compat.TO_COPY) and dtype in _FLOATS:
             parts = (part.to(device, copy=True) for part in (self.codes, self.ranges))
             return Int8Weight(next(parts), next(parts), dtype)
-        if operation is aten._to_copy and dtype.is_floating_point:
+        if operation is compat.TO_COPY and dtype.is_floating_point:
             raise RuntimeError(f"int8 weights cannot become {dtype}; {_DEQUANTIZE}")
         if operation is aten.empty_like and "device" in kwargs and dtype in _FLOATS:
             return Int8Weight.like(self, device, dtype)  # `Module.to_empty`
@@ -225,20 +220,17 @@ def _view(base: _Encoded, take: Callable[[Tensor], Any]) -> Any:
     outline = take(torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta"))
     if not isinstance(outline, Tensor):
         return [_view(base, lambda it, i=i: take(it)[i]) for i in range(len(outline))]  # type: ignore[misc]
-    view = Tensor._make_wrapper_subclass(
-        _View, outline.shape, outline.stride(), dtype=outline.dtype, device=base.device
+    view = compat.tensor_without_memory(
+        _View, outline.shape, outline.dtype, base.device, outline.stride()
     )
     view._decode = lambda: take(base.decoded())
     return view
 
 
 def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for index, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        value = args[index] if index < len(args) else kwargs.get(argument.name)
-        if any(isinstance(leaf, _Encoded) for leaf in tree_leaves(value)):
-            raise RuntimeError(
-                f"{func} cannot change int8 weights in place. Train them with one of slimstep's "
-                f"optimizers, such as QAPOLLOAdamW, or {_DEQUANTIZE}."
-            )
+    written = compat.tree_leaves(compat.written_arguments(func, args, kwargs))
+    if any(isinstance(leaf, _Encoded) for leaf in written):
+        raise RuntimeError(
+            f"{func} cannot change int8 weights in place. Train them with one of slimstep's "
+            f"optimizers, such as QAPOLLOAdamW, or {_DEQUANTIZE}."
+        )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from slimstep import _groups
+from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight, as_parameter
 from slimstep._native import _C
 
@@ -53,20 +54,24 @@ def dequantize_weights(model: Model) -> Model:
 
 
 def _int8_layers(model: nn.Module) -> list[nn.Module]:
-    return [it for it in model.modules() if isinstance(it._parameters.get("weight"), Int8Weight)]
+    return [it for it in model.modules() if isinstance(_weight_of(it), Int8Weight)]
+
+
+def _weight_of(layer: nn.Module) -> Any:
+    return compat.own_parameters(layer).get("weight")
 
 
 # Models that are pickled whole name these two hooks.
 def _reconnect(layer: nn.Module, inputs: object) -> None:
     """`Module.to` gives a subclass new insides, which have lost the tensor's hooks."""
-    weight = layer._parameters["weight"]
+    weight = _weight_of(layer)
     if weight is not None and not torch.compiler.is_compiling():
-        _reconnect_hooks(weight)
+        compat.reconnect_hooks(weight)
 
 
 def _quantize_incoming(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """So that floats load to the nearest level even beside a gradient, and with `assign=True`."""
-    own, incoming = layer._parameters["weight"], state.get(prefix + "weight")
+    own, incoming = _weight_of(layer), state.get(prefix + "weight")
     if not isinstance(own, Int8Weight) or not isinstance(incoming, Tensor):
         return
     if not isinstance(incoming, Int8Weight) and incoming.shape == own.shape:
@@ -75,17 +80,10 @@ def _quantize_incoming(layer: nn.Module, state: dict[str, Any], prefix: str, *_:
 
 
 def _remove_module_hooks(layer: nn.Module) -> None:
-    for hooks in (layer._forward_pre_hooks, layer._load_state_dict_pre_hooks):
+    for hooks in compat.pre_hooks(layer):
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_reconnect, _quantize_incoming):
                 del hooks[key]
-
-
-def _reconnect_hooks(param: Tensor) -> None:
-    """Setting either dictionary is what connects it to autograd."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if hooks := getattr(param, name):
-            setattr(param, name, hooks)
 
 
 def _name(param: Tensor) -> str:
@@ -111,7 +109,7 @@ def _replace(model: nn.Module, old: Tensor, new: Tensor) -> None:
     """Keeps the Python object where torch allows it, so that an optimizer made earlier follows."""
     _C.set_parameter_name(new, _name(old))
     new.grad = old.grad
-    own = ("_is_param", "_alias_of")
+    own = (compat.PARAMETER_MARK, "_alias_of")
     vars(new).update({key: value for key, value in vars(old).items() if key not in own})
     try:
         torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
@@ -122,8 +120,8 @@ def _replace(model: nn.Module, old: Tensor, new: Tensor) -> None:
             stacklevel=3,
         )
         for module in model.modules():
-            for name, param in module._parameters.items():
+            for name, param in compat.own_parameters(module).items():
                 if param is old:
-                    module._parameters[name] = new  # type: ignore[assignment]
+                    compat.own_parameters(module)[name] = new
     else:
-        _reconnect_hooks(old)
+        compat.reconnect_hooks(old)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from slimstep import _torch_compat as compat
 from slimstep._native import _C
 from slimstep._shards import Groups, Shard, State, dim_cut_by, dtensors_in, name_of
 
@@ -74,20 +75,12 @@ def _params(groups: Groups) -> list[Tensor]:
 
 def _as_dtensors(entries: Entries, shard: Shard, cuts: Iterable["_C.Core.StateCut"]) -> Entries:
     """A tensor that is the same on all ranks stays plain."""
-    from torch.distributed.tensor import DTensor
-
-    result = dict(entries)
+    result, mesh = dict(entries), shard.whole.device_mesh
     for cut in cuts:
         placements = _placements(shard, cut)
         if cut.name in entries and not all(it.is_replicate() for it in placements):
-            whole = torch.empty(cut.sizes, device="meta")
-            result[cut.name] = DTensor.from_local(
-                entries[cut.name],
-                shard.whole.device_mesh,
-                placements,
-                shape=whole.shape,
-                stride=whole.stride(),
-            )
+            local = entries[cut.name]
+            result[cut.name] = compat.dtensor_in_place(local, mesh, placements, cut.sizes)
     return result
 
 

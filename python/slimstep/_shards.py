@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimstep import _torch_compat as compat
 from slimstep._native import _C
 
 Groups = list[dict[str, Any]]
 State = dict[Tensor, Any]
 
-_FLAT_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id")
+_FLAT_MARKS = (*compat.FSDP1_MARKS, "ds_id")
 
 
 def dtensors_in(groups: Groups) -> list[Any]:
@@ -41,9 +42,8 @@ class Shard:
 
     def is_current(self) -> bool:
         # An empty tensor has the same address on every device.
-        now, then = (
-            (it.data_ptr(), it.dtype, it.device) for it in (self.whole._local_tensor, self.local)
-        )
+        parts = compat.local_part(self.whole), self.local
+        now, then = ((it.data_ptr(), it.dtype, it.device) for it in parts)
         return now == then
 
     def gradient(self) -> Tensor | None:
@@ -54,7 +54,7 @@ class Shard:
             raise ValueError(f"the gradient of {_describe(whole)} is no DTensor on its device mesh")
         if gradient.placements != whole.placements:  # Sequence parallelism leaves partial sums.
             gradient = gradient.redistribute(whole.device_mesh, whole.placements)
-        local: Tensor = gradient._local_tensor
+        local = compat.local_part(gradient)
         return local if local.shape == self.local.shape else local.view(self.local.shape)
 
 
@@ -156,7 +156,7 @@ def _make_shard(param: Any) -> Shard:
     if coordinates is None:
         raise ValueError(f"{_describe(param)} is on a device mesh that this rank is not part of")
     sizes, offsets = _block(param, coordinates)
-    local = param._local_tensor.detach()
+    local = compat.local_part(param).detach()
     if list(local.shape) != sizes:
         if local.numel() > 0 or math.prod(sizes) > 0:
             raise ValueError(

@@ -180,7 +180,7 @@ def test_the_7b_preset_has_the_published_size_and_the_timed_shapes():
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_tiled_conv1d_has_the_output_and_gradients_of_the_plain_one(monkeypatch, int8):
     layers = pytest.importorskip("transformers.pytorch_utils")
-    monkeypatch.setattr(cpu_linear, "_is_native", lambda dtype: False)
+    monkeypatch.setattr(cpu_linear, "has_native_cpu_products", lambda dtype: False)
     plain = torch.nn.Sequential(layers.Conv1D(600, 8), layers.Conv1D(8, 600))
     torch.nn.init.normal_(plain[0].bias)
     tiled = copy.deepcopy(slimstep.quantize_weights(plain) if int8 else plain)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from slimstep._torch_compat import FakeTensorMode
 from slimstep.cli.models import checkpointing_method
 from slimstep.cli.recorder import Moment, Recorder
 from slimstep.cli.shortcut import Shortcut

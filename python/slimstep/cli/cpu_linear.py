@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from slimstep import _C
 from slimstep._groups import is_conv1d
+from slimstep._torch_compat import has_native_cpu_products
 
 
 class TiledLinear(nn.Linear):
@@ -19,7 +20,7 @@ class TiledLinear(nn.Linear):
 
 
 def speed_up(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    if device.type != "cpu" or dtype == torch.float32 or _is_native(dtype):
+    if device.type != "cpu" or dtype == torch.float32 or has_native_cpu_products(dtype):
         return
     for module in model.modules():
         if type(module) is nn.Linear:
@@ -31,9 +32,3 @@ def speed_up(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None
 
 def _tiled_conv1d(module: Any, input: Tensor) -> Tensor:
     return _C.linear(input, module.weight.t(), module.bias)
-
-
-def _is_native(dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from slimstep._torch_compat import TorchDispatchMode, tree_leaves
 
 # More than a deep transformer has. A model that loops over its tokens would take minutes.
 _MOST_MOMENTS = 10_000

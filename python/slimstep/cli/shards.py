@@ -2,8 +2,8 @@
 
 import contextlib
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
@@ -29,17 +33,14 @@ def save(training: Training, folder: Path) -> None:
 
 def load(training: Training, folder: Path, saved_ranks: int) -> None:
     state, stored = _state_of(training), _stored_keys(folder)
-    # As in load_state_dict, an option that the checkpoint lacks keeps its value.
-    lacking = {
-        key: state["optimizer"].pop(key)
-        for key in list(state["optimizer"])
-        if key.startswith("param_groups.") and f"optimizer.{key}" not in stored
+    # An option that the checkpoint lacks keeps its value. A parameter that has had no gradient has
+    # no state, though torch's trial step gave it some.
+    stepped = {key.rpartition(".")[0] for key in stored if key.startswith("optimizer.state.")}
+    state["optimizer"] = {
+        key: value
+        for key, value in state["optimizer"].items()
+        if f"optimizer.{key}" in stored or f"optimizer.{key}".rpartition(".")[0] in stepped
     }
-    # A parameter that has had no gradient has no state, though torch's trial step gave it some.
-    stepped = {key.rpartition(".")[0] for key in stored}
-    for key in list(state["optimizer"]):
-        if key.startswith("state.") and f"optimizer.{key}".rpartition(".")[0] not in stepped:
-            del state["optimizer"][key]
     if training.radius is not None:
         # Each of the earlier ranks' residuals goes to one of today's.
         (own,) = state["radius"]["ranks"].values()
@@ -50,13 +51,8 @@ def load(training: Training, folder: Path, saved_ranks: int) -> None:
         }
     with _failing_as(f"cannot resume from {folder}"):
         dcp_load(state, checkpoint_id=folder, no_dist=not dist.is_initialized())
-    set_state_dict(
-        training.model,
-        training.optimizer,
-        model_state_dict=state["model"],
-        optim_state_dict=state["optimizer"] | lacking,
-        options=replace(_OPTIONS, strict=False),
-    )
+    set_model_state_dict(training.model, state["model"], options=StateDictOptions(strict=False))
+    training.optimizer.load_state_dict(_nested(state["optimizer"], training))
     if training.radius is not None:
         training.radius.load_state_dict(state["radius"])
 
@@ -65,6 +61,20 @@ def load_weights(whole_model: torch.nn.Module, folder: Path) -> None:
     """On this rank alone."""
     with _failing_as(f"cannot read {folder}"):
         dcp_load({"model": whole_model.state_dict()}, checkpoint_id=folder, no_dist=True)
+
+
+def _nested(flat: dict[str, Any], training: Training) -> dict[str, Any]:
+    """torch's own way back insists, up to 2.11 at least, on each key that the optimizer has now."""
+    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, value in flat.items():
+        owner, _, key = path.rpartition(".")
+        by_owner[owner][key] = value
+    names = {param: name for name, param in training.model.named_parameters()}
+    members = [[names[it] for it in group["params"]] for group in training.optimizer.param_groups]
+    return {
+        "state": {name: by_owner[f"state.{name}"] for group in members for name in group},
+        "param_groups": [by_owner[f"param_groups.{it[0]}"] | {"params": it} for it in members],
+    }
 
 
 def _stored_keys(folder: Path) -> set[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight
 from slimstep._native import _C
 from slimstep._optimizers import AdamW, AdamW8bit
@@ -75,7 +76,7 @@ class Radius:
         return since >= 0 and since % self._interval == 0
 
     def _exchange(self, bucket: _Bucket) -> Future[Tensor]:
-        if self._model._join_config.enable:
+        if compat.is_joining(self._model):
             raise RuntimeError(
                 "Radius cannot work under DDP's join(): a rank that has run out of data takes no "
                 "steps, and so cannot choose the masks. Give every rank as many batches"
