@@ -137,6 +137,8 @@ void bind_core(py::module_& module) {
            }))
       .def("projections", borrowing<const at::Tensor&>(std::mem_fn(&Optimizer::projections)))
       .def("memory_report", borrowing(std::mem_fn(&Optimizer::memory_report)))
+      .def("are_skips_counted",
+           [](Core& self) { return detail::Engine::of(self.optimizer()).skips.is_settled(); })
       .def("skipped_updates", borrowing(std::mem_fn(&Optimizer::skipped_updates)));
 }
 
@@ -155,6 +157,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_kernel_sets", &ops::cpu_kernel_sets);
   module.def("begin_trial", translated<const std::string&>(&ops::begin_trial));
   module.def("end_trial", &ops::end_trial);
+  module.def("delay_cpu_flags", &detail::delay_cpu_flags);
   module.def("is_storage_option", &detail::is_storage_option);
   module.def("set_parameter_name", &detail::set_parameter_name);
 }

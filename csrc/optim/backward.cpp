@@ -122,7 +122,7 @@ void BackwardMode::finish(Optimizer& optimizer) {
   }
   restart_window();
   if (!has_stepped) return;
-  // Only here, since a GPU's flags arrive late and Python lends a hook only its own parameter.
+  // Only here, since Python lends a hook only its own parameter.
   std::vector<Parameter> params = engine.parameters(optimizer);
   std::erase_if(params, [&](const Parameter& param) {
     return param.state == nullptr || stepped_.count(param.tensor.unsafeGetTensorImpl()) == 0;

@@ -23,7 +23,7 @@ std::int64_t read_number(InputArchive& archive, const std::string& key) {
 }  // namespace
 
 void Optimizer::save(OutputArchive& archive) const {
-  engine_->skips.settle(state_, /*wait=*/true);
+  engine_->skips.settle(*this);
   const auto method = static_cast<std::int64_t>(detail::settings_of(*defaults_).method);
   archive.write("slimstep_version", c10::IValue(detail::kFormatVersion));
   archive.write("method", c10::IValue(method));

@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "csrc/ops/int8.h"
+#include "csrc/ops/self_check.h"
 #include "csrc/optim/projection.h"
 #include "csrc/optim/renewal.h"
 #include "csrc/optim/settings.h"
@@ -168,14 +169,8 @@ void Engine::step(Optimizer& optimizer) {
   if (backward.ticket() != 0) return backward.finish(optimizer);
   std::vector<Parameter> params = parameters(optimizer);
   prepare(optimizer, params);
-  // Ranks must raise at the same step, so a GPU's flags count one step late, not when they arrive.
-  const bool counts_late = std::any_of(params.begin(), params.end(), [](const Parameter& param) {
-    return param.layout.placement != nullptr && !param.tensor.is_cpu();
-  });
-  if (counts_late) skips.settle(optimizer.state(), /*wait=*/true);
   update(params);
-  if (!counts_late) return count_skips(optimizer, params);
-  for (const Parameter& param : params) check_skip_limit(param);
+  count_skips(optimizer, params);
 }
 
 void Engine::prepare(Optimizer& optimizer, std::vector<Parameter>& params) {
@@ -198,7 +193,9 @@ void Engine::prepare(Optimizer& optimizer, std::vector<Parameter>& params) {
           param.state != nullptr && sum->second->values.device() == param.tensor.device(),
           param.describe(), " moved or lost its state in the middle of a step; call zero_grad()");
     }
-    if (devices.insert(param.tensor.device()).second) ops::Device::open(param.tensor.device());
+    if (devices.insert(param.tensor.device()).second) {
+      ops::self_check(ops::Device::open(param.tensor.device()));
+    }
   }
 
   for (Parameter* param : unready) {
@@ -234,7 +231,7 @@ void Engine::update(const std::vector<Parameter>& params) {
 }
 
 void Engine::count_skips(const Optimizer& optimizer, const std::vector<Parameter>& params) {
-  skips.settle(optimizer.state(), /*wait=*/false);
+  skips.end_step(optimizer);
   for (const Parameter& param : params) check_skip_limit(param);
 }
 

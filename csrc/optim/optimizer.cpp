@@ -94,7 +94,7 @@ std::vector<torch::Tensor> Optimizer::projections(const torch::Tensor& param) co
 }
 
 std::int64_t Optimizer::skipped_updates() const {
-  engine_->skips.settle(state_, /*wait=*/true);
+  engine_->skips.settle(*this);
   std::int64_t total = 0;
   for (const detail::Parameter& param : engine_->parameters(*this)) {
     if (param.state != nullptr) total += std::max<std::int64_t>(param.state->skipped, 0);

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from slimstep import _groups, _keys, _resharding
+from slimstep import _torch_compat as compat
 from slimstep._backward import BackwardHandle, checked_norm, checked_steps
 from slimstep._native import _C
 from slimstep._shards import Groups, Shards, State, dtensors_in
@@ -81,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._backward is not None:
             self._backward._hook_parameters(self)
 
-    @_disable_dynamo
+    @compat.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` does."""
         loss = None
@@ -125,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def __getattr__(self, name: str) -> Any:
             # GradScaler asks for this, and it is the first that an optimizer sees of one.
-            if name == "_step_supports_amp_scaling" and self._backward is not None:
+            if name == compat.GRAD_SCALER_QUESTION and self._backward is not None:
                 raise RuntimeError(
                     "step_in_backward cannot work with a GradScaler, and weights have already "
                     "changed by scaled gradients. Start again from a checkpoint, in bfloat16, "
@@ -152,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _await_skip_counts(self) -> None:
         """A GPU's counts arrive late, and reading them brings the state up to date."""
-        if any(isinstance(param, Tensor) and param.is_cuda for param in self.state):
+        if not self._core.are_skips_counted():
             with self._lent() as lent:
                 self._core.skipped_updates(*lent)
 
@@ -173,7 +173,8 @@ class Optimizer(torch.optim.Optimizer):
         """Checks all of the checkpoint before it changes anything."""
         # torch's own version would cast every tensor to its parameter's type.
         state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = compat.load_hooks(self)
+        for pre_hook in pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         groups, saved = self._match(state_dict)
         self._shards.follow_swaps(self.param_groups)
@@ -186,7 +187,7 @@ class Optimizer(torch.optim.Optimizer):
         # In place, since wrappers and schedulers hold on to the groups.
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in post_hooks.values():
             post_hook(self)
 
     def _match(self, state_dict: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[Tensor, Any]]:

@@ -398,7 +398,7 @@ def test_a_model_that_has_stepped_in_backward_can_be_freed():
 
 
 @pytest.mark.filterwarnings("ignore:.*non-finite")
-def test_too_many_skips_in_a_row_raise(device):
+def test_too_many_skips_in_a_row_raise(device, late_flags):
     model = make_model(device)
     opt = slimstep.APOLLOMini(model, max_consecutive_skips=3)
     opt.step_in_backward()

@@ -234,3 +234,11 @@ def test_an_impossible_instruction_set_fails_but_leaves_the_report(command, only
     monkeypatch.setattr(_C, "cpu_kernels", refuse)
     status, out, _ = command("check")
     assert status == 1 and "error: SLIMSTEP_CPU is 'sse9'" in out and "all 1 cases match" in out
+
+
+def test_products_are_exact_whatever_precision_the_process_has_asked_for(command, only):
+    seen = []
+    only(Case("case", lambda device: seen.append(torch.get_float32_matmul_precision())))
+    torch.set_float32_matmul_precision("medium")
+    assert command("check")[0] == 0
+    assert (set(seen), torch.get_float32_matmul_precision()) == ({"highest"}, "medium")

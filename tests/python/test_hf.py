@@ -38,7 +38,7 @@ def arguments(tmp_path):
 
 def trainer_for(args, factory=False, ours=True):
     torch.manual_seed(0)
-    model = tiny_llama()
+    model = tiny_llama().to(args.device)
     how = {}
     if factory:
         how["optimizer_cls_and_kwargs"] = slimstep.hf.optimizer_cls_and_kwargs(args)
@@ -49,7 +49,7 @@ def trainer_for(args, factory=False, ours=True):
 
 def trained(trainer, checkpoint=None):
     trainer.train(checkpoint and f"{trainer.args.output_dir}/{checkpoint}")
-    return torch.cat([p.detach().flatten() for p in trainer.model.parameters()])
+    return torch.cat([p.detach().flatten() for p in trainer.model.parameters()]).cpu()
 
 
 def start():
@@ -62,8 +62,9 @@ def start():
     "optim",
     ["apollo_adamw", "galore_adamw_8bit", "apollo_adamw_layerwise", "galore_adafactor_layerwise"],
 )
-def test_a_resumed_run_has_the_bits_of_an_unbroken_one(arguments, optim, factory):
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, arguments, optim, factory):
     changes = {"optim_args": "rank=4, update_proj_gap=3, min_8bit_size=0"}
+    changes["use_cpu"] = device.type == "cpu"
     unbroken = trained(trainer_for(arguments(optim, **changes), factory))
     resumed = trained(trainer_for(arguments(optim, **changes), factory), "checkpoint-4")
     assert_identical(resumed, unbroken)

@@ -20,6 +20,7 @@ from helpers import (
 )
 from slimstep._int8 import Int8Weight, restore
 
+pytestmark = pytest.mark.usefixtures("late_flags")
 TOKENS = torch.arange(24).view(2, 12)
 
 

@@ -21,6 +21,7 @@ from helpers import (
     set_grads,
 )
 
+pytestmark = pytest.mark.usefixtures("late_flags")
 SHAPES = [(24, 512), (300, 40), (17, 555)]
 
 
@@ -189,3 +190,32 @@ def test_an_optimizer_that_copies_its_result_in_still_learns():
         layer.weight.data.copy_(layer.weight.data - small * layer.weight.grad)
     moved = ((start - layer.weight) * layer.weight.grad).mean().item()
     assert moved == pytest.approx(40 * small, rel=0.05)
+
+
+@pytest.mark.filterwarnings("error", "ignore:.*non-finite")
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [nn.Module.cpu, nn.Module.bfloat16, slimstep.dequantize_weights],
+    ids=lambda it: it.__name__,
+)
+def test_a_model_converts_right_after_a_step_and_its_optimizer_follows(
+    device, convert, in_backward
+):
+    layer = int8_layer((8, 300), device)
+    weight, opt = layer.weight, slimstep.QAPOLLOAdamW(layer, rank=2)
+    if in_backward:
+        opt.step_in_backward()
+
+    def step(size):
+        (size * layer(torch.ones(300, device=weight.device, dtype=weight.dtype)).sum()).backward()
+        opt.step()
+        opt.zero_grad()
+
+    step(torch.nan)
+    convert(layer)
+    assert layer.weight is weight
+    before = weight.float() + 0
+    step(1.0)
+    assert not weight.float().equal(before)
+    assert opt.skipped_updates == 1

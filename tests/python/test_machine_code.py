@@ -2,13 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 
 import slimstep
 from slimstep import _C
@@ -69,18 +69,11 @@ def short_name(symbol):
     return " ".join(re.findall(r"\d([A-Z][A-Za-z]+Tasks|FloatWeights|ByteWeights)", symbol))
 
 
-def skip(reason):
-    """Where nvcc is there to make the code, CI must not pass without reading it."""
-    if os.environ.get("SLIMSTEP_CI") and shutil.which("nvcc"):
-        pytest.fail(reason)
-    pytest.skip(reason)
-
-
 def dump(*arguments):
     try:
         files = metadata.files("nvidia-cuda-cuobjdump")
     except metadata.PackageNotFoundError:
-        skip("nvidia-cuda-cuobjdump is not installed")
+        pytest.skip("nvidia-cuda-cuobjdump is not installed")
     program = Path(next(file for file in files if file.name == "cuobjdump").locate())
     only_its_folder = {"PATH": str(program.parent)}  # nvdisasm is there too.
     command = [program, *arguments, LIBRARY]
@@ -90,7 +83,9 @@ def dump(*arguments):
 @pytest.fixture(scope="module", params=SHARED_BYTES)
 def architecture(request):
     if not _C.has_cuda() or f"{request.param}.cubin" not in dump("--list-elf"):
-        skip(f"slimstep was not built for {request.param}")
+        # Without a GPU, scripts/setup builds for both, and CI must not pass without reading them.
+        is_expected = os.environ.get("SLIMSTEP_CI") and not torch.cuda.is_available()
+        (pytest.fail if is_expected else pytest.skip)(f"slimstep was not built for {request.param}")
     return request.param
 
 

@@ -20,7 +20,10 @@ from helpers import (
     user_warnings,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*non-finite")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*non-finite"),
+    pytest.mark.usefixtures("late_flags"),
+]
 every_poison = pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf, 1e30])
 
 
@@ -114,13 +117,30 @@ def test_only_the_first_bad_gradient_warns_and_all_are_counted(device, method):
 
 
 @every_method
-def test_too_many_bad_gradients_in_a_row_raise(method):
-    opt = build(method, make_params(), max_consecutive_skips=3)
-    poisoned_step(opt, 0)
-    poisoned_step(opt, 1)
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_too_many_bad_gradients_in_a_row_raise_at_a_fixed_step(
+    device, late_flags, method, is_watched
+):
+    """One replica may read the count or save after each step, and must not raise before the rest."""
+    opt = build(method, make_params(device=device), max_consecutive_skips=3)
+    last = 3 if late_flags or device.type == "cuda" else 2
+    for step in range(last):
+        poisoned_step(opt, step)
+        assert not is_watched or opt.skipped_updates == step + 1
     with pytest.raises(RuntimeError, match="parameter 0"):
-        poisoned_step(opt, 2)
+        poisoned_step(opt, last)
     assert all_finite(opt)
+
+
+def test_a_count_finds_its_parameter_after_a_group_is_removed(device):
+    first, second = make_params([(8, 8), (8, 8)], device)
+    opt = build("mini", [first])
+    opt.add_param_group({"params": [second]})
+    set_grads(opt, 0)
+    second.grad[0, 0] = math.nan
+    opt.step()
+    del opt.param_groups[0]
+    assert opt.skipped_updates == opt.state[second]["skipped"] == 1
 
 
 @every_method

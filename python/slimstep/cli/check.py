@@ -1,8 +1,10 @@
 """Describe this installation, and run each kernel against the reference on each device."""
 
 import argparse
+import contextlib
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -60,7 +62,7 @@ def _try_cpu(kernels: str, cases: list[Case]) -> dict[str, Any]:
 def _try(device: torch.device, kernels: str, cases: list[Case]) -> dict[str, Any]:
     # Said first, so that a crash of the whole process shows where it happened.
     note(f"checking the {kernels} kernels on {device}")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _exact_products():
         warnings.simplefilter("ignore")  # Some cases provoke the optimizers' warnings.
         failures = [failure for case in cases if (failure := _failure(case, device))]
     return {
@@ -70,6 +72,17 @@ def _try(device: torch.device, kernels: str, cases: list[Case]) -> dict[str, Any
         "failures": failures,
         "kernels_not_run": None,  # Only the CPU's are counted.
     }
+
+
+@contextlib.contextmanager
+def _exact_products() -> Iterator[None]:
+    """Some containers turn TF32 on for every program, and its rounding would look like a fault."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _failure(case: Case, device: torch.device) -> dict[str, Any] | None:

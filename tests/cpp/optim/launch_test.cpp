@@ -1,3 +1,4 @@
+#include "csrc/ops/self_check.h"
 #include "tests/cpp/optim/fixture.h"
 
 namespace slimstep::testing {
@@ -12,6 +13,7 @@ std::vector<std::int64_t> launches(const Recipe& recipe, int matrices, int vecto
   const auto optimizer = recipe.build(params);
   std::vector<std::int64_t> counts;
   ops::replace_cpu_backend(&emulator::backend());
+  ops::self_check(ops::Device::open(at::kCPU));
   for (const int step : {0, 1}) {
     const std::int64_t before = emulator::launch_count();
     take_steps(*optimizer, step, step + 1);

@@ -22,6 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 import slimstep
 from helpers import METHODS, assert_identical, every_method, noise, run, saved_and_loaded
 
+pytestmark = pytest.mark.usefixtures("late_flags")
+
 
 def zero(method, model, **options):
     preset = METHODS[method]
@@ -62,6 +64,19 @@ def test_zero_resumes_with_the_same_bits(method):
         part.load_state_dict(state)
     ends = [weights_of(train(*it, start=5, **own_part())) for it in (resumed, (model, opt))]
     assert_identical(*ends)
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite")
+def test_replicas_reach_the_limit_of_skips_together_though_only_one_saves(late_flags):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    opt, steps = optimizer("mini", model, max_consecutive_skips=3), 0
+    with pytest.raises(RuntimeError, match="max_consecutive_skips"):
+        while (steps := steps + 1) < 9:
+            (model(torch.ones(4)).sum() * torch.nan).backward()
+            opt.step()
+            if dist.get_rank() == 0:
+                opt.state_dict()
+    assert steps == 3 + late_flags
 
 
 def test_ranks_agree_on_a_count_from_all_of_their_micro_batches():
