@@ -11,6 +11,17 @@ pytest.register_assert_rewrite("helpers", "cli_fixtures")
 from cli_fixtures import command, during_step, plan, refusal, run, scratch_folder  # noqa: E402, F401
 
 
+# Left out of `scripts/test --quick`: they start processes, compile, or trace large models.
+SLOW_FILES = {"test_distributed", "test_cli_distributed", "test_temporal_parallel"}
+SLOW_FILES |= {"test_cli_cluster", "test_cli_cluster_runs", "test_cli_plan", "test_cli_quality"}
+SLOW_FILES |= {"test_examples", "test_import", "test_machine_code"}
+
+
+def pytest_itemcollected(item):
+    if item.path.stem in SLOW_FILES:
+        item.add_marker(pytest.mark.slow)
+
+
 def _failed_for_a_missing_package(report):
     """CI installs every package, so there such a skip is a test that has silently stopped."""
     if os.environ.get("SLIMSTEP_CI") and report.skipped and isinstance(report.longrepr, tuple):

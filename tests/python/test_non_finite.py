@@ -121,7 +121,7 @@ def test_only_the_first_bad_gradient_warns_and_all_are_counted(device, method):
 def test_too_many_bad_gradients_in_a_row_raise_at_a_fixed_step(
     device, late_flags, method, is_watched
 ):
-    """One replica may read the count or save after each step, and must not raise before the rest."""
+    """A replica that reads the count or saves after each step must not raise before the rest."""
     opt = build(method, make_params(device=device), max_consecutive_skips=3)
     last = 3 if late_flags or device.type == "cuda" else 2
     for step in range(last):

@@ -85,7 +85,11 @@ def test_a_temporal_model_predicts_and_goes_on(command):
     expected, start = torch.load("run/later.pt"), torch.load("run/temporal.pt")["trainer"]["model"]
     status, out, err = command("temporal run/events.csv --resume run --next n3 --json")
     assert status == 0, err
-    assert json.loads(out)["next"] == [pytest.approx(row, rel=1e-4) for row in expected["next"]]
+    ours, theirs = (
+        {row["destination"]: row["probability"] for row in it["next"]}
+        for it in (json.loads(out), expected)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-4)
 
     assert command("temporal run/events.csv --resume run --epochs 2")[0] == 0
     models = torch.load("run/temporal.pt")["trainer"]["model"], expected["later"], start

@@ -16,9 +16,7 @@ from torch.distributed.tensor import Shard
 import slimstep
 from slimstep import _torch_compat as compat
 
-# transformers', and NamedTuple's.
-NOT_TORCHS = {"_attn_implementation", "_can_set_attn_implementation", "_init_weights"}
-NOT_TORCHS |= {"_no_split_modules", "_replace"}
+OF_TRANSFORMERS = {"_can_set_attn_implementation", "_init_weights", "_no_split_modules"}
 
 
 def test_no_other_module_uses_a_private_name_that_slimstep_does_not_define():
@@ -34,7 +32,7 @@ def test_no_other_module_uses_a_private_name_that_slimstep_does_not_define():
                 used |= {*module.split("."), *(alias.name for alias in names)}
             case ast.Import(names):
                 used |= {part for alias in names for part in alias.name.split(".")}
-    assert {name for name in used - ours if re.match("_[^_]", name)} == NOT_TORCHS
+    assert {name for name in used - ours if re.match("_[^_]", name)} == OF_TRANSFORMERS
 
 
 class Hollow(torch.Tensor):
