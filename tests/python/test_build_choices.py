@@ -16,6 +16,7 @@ MAJOR = 42
 def torch_root(tmp_path):
     (library := tmp_path / "torch/lib/libc10_cuda.so").parent.mkdir(parents=True)
     library.write_bytes(f"\0libcudart.so.{MAJOR}\0".encode())
+    (tmp_path / "torch/version.py").write_text(f"cuda: Optional[str] = '{MAJOR}.3'\n")
     return tmp_path / "torch"
 
 
@@ -55,7 +56,7 @@ def test_an_nvcc_of_another_major_version_is_refused_where_cuda_is_needed(choose
         status, message = choose(**how)
         assert status != 0
         assert f"only nvcc {MAJOR + 1}.0" in message and f"torch has CUDA {MAJOR}" in message
-        assert f"pip install 'cuda-toolkit[nvcc,cccl,cudart]=={MAJOR}.*'" in message
+        assert f"pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={MAJOR}.3.*'" in message
     assert "SLIMSTEP_CUDA=off" in choose(gpus="90")[1]
     for how in ({}, {"cuda": "OFF", "gpus": "90"}):
         status, message = choose(**how)

@@ -1,6 +1,7 @@
 """NaN, infinity and overflow in a gradient never reach the weights or the state."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -168,3 +169,16 @@ def test_counts_survive_a_checkpoint(device):
         for step in range(2, 4):  # a GPU reports a step late
             poisoned_step(restart, step)
             assert restart.skipped_updates == step + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_can_free_an_optimizer_whose_flags_are_on_their_way(device):
+    """Freeing pinned memory there would call CUDA, and abort."""
+    opt = run(build("mini", make_params(device=device)), 1)
+    if (worker := os.fork()) == 0:
+        try:
+            del opt._core
+        finally:
+            os._exit(0)
+    assert os.waitpid(worker, 0)[1] == 0
+    assert opt.skipped_updates == 0

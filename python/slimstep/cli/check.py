@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> Outcome:
     elif found["gpus"]:
         cautions.append(
             "torch sees a GPU, but slimstep was built without CUDA and cannot step on it: "
-            "reinstall slimstep with nvcc on the PATH"
+            "build it again here with SLIMSTEP_CUDA=on, which names what is missing"
         )
     passed = not found["errors"] and not any(result["failures"] for result in results)
     verdict = [

@@ -29,7 +29,7 @@ def available_device(name: str) -> torch.device:
     if not _C.has_cuda():
         raise CommandError(
             f"--device {name} is not available: slimstep was built without CUDA; "
-            "reinstall it with nvcc on the PATH"
+            "build it again here with SLIMSTEP_CUDA=on, which names what is missing"
         )
     return torch.device("cuda", number)
 
