@@ -162,6 +162,8 @@ struct ScalesJob {
   /// A sharded step runs the two halves apart, and sums `totals` over the ranks in between.
   bool sum_totals = true, write_scales = true;
   float before_limiter = 1, after_limiter = 1;
+  /// The limiter goes by at least `floor`, times ‖G‖/‖R‖ up to `most_floor_gain`.
+  float floor = 0, most_floor_gain = 1;
   const float* skipped = nullptr;
 };
 

@@ -8,6 +8,10 @@ namespace {
 /// Squares below this underflow in fp32, so a smaller eps would let a step divide by zero.
 constexpr double kSmallestEps = 1e-20;
 
+double first_correction(const Parameter& param) {
+  return 1 - std::pow(std::get<0>(param.settings->betas), static_cast<double>(param.state->step));
+}
+
 double root_of_second_correction(const Parameter& param) {
   const double beta2 = std::get<1>(param.settings->betas);
   return std::sqrt(1 - std::pow(beta2, static_cast<double>(param.state->step)));
@@ -17,9 +21,7 @@ double root_of_second_correction(const Parameter& param) {
 double step_size(const Parameter& param) {
   const Settings& settings = *param.settings;
   if (!settings.correct_bias) return settings.lr;
-  const double beta1 = std::get<0>(settings.betas);
-  return settings.lr * root_of_second_correction(param) /
-         (1 - std::pow(beta1, static_cast<double>(param.state->step)));
+  return settings.lr * root_of_second_correction(param) / first_correction(param);
 }
 
 void plan_elementwise(const Matrix& matrix, Bucket& bucket, kernels::AdamScalars adam,
@@ -44,6 +46,11 @@ void plan_adamw(const Matrix& matrix, Bucket& bucket) {
 }
 
 }  // namespace
+
+double bias_correction(const Parameter& param) {
+  if (!param.settings->correct_bias) return 1;
+  return root_of_second_correction(param) / first_correction(param);
+}
 
 Slots moment_slots(const Parameter& param) {
   const Layout& layout = param.layout;

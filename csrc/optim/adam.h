@@ -17,4 +17,7 @@ kernels::StepScalars step_then_decay(const Parameter& param, double scale = 1);
 /// The step of a parameter that a projected method does not project.
 void plan_unprojected(const Matrix& matrix, Bucket& bucket);
 
+/// η over lr.
+double bias_correction(const Parameter& param);
+
 }  // namespace slimstep::detail

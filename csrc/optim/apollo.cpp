@@ -15,6 +15,23 @@ Slots apollo_slots(const Parameter& param) {
   return slots;
 }
 
+/// Under half of the ‖N‖ that pure noise gives. Without it, one tiny gradient would hold the matrix
+/// still for hundreds of steps.
+float limiter_floor(const Parameter& param) {
+  const kernels::Shard projected = param.layout.moments_shard();
+  const auto elements = static_cast<double>(projected.global_rows * projected.global_cols);
+  return static_cast<float>(0.1 * std::sqrt(elements) / bias_correction(param));
+}
+
+/// A random P keeps norms. A basis loses what lies outside it, so ‖U‖ exceeds ‖N‖: for noise, by
+/// this.
+float most_floor_gain(const Parameter& param) {
+  const Layout& layout = param.layout;
+  if (param.settings->proj != Projection::Svd) return 1;
+  const auto reduced = static_cast<float>(layout.whole().reduced(layout.side));
+  return std::sqrt(reduced / static_cast<float>(layout.rank));
+}
+
 void plan_apollo(const Matrix& matrix, Bucket& bucket) {
   const Parameter& param = matrix.param;
   const Layout& layout = param.layout;
@@ -49,6 +66,8 @@ void plan_apollo(const Matrix& matrix, Bucket& bucket) {
       .limit = !settings.disable_nl,
       .before_limiter = settings.scale_front ? root_scale : 1,
       .after_limiter = settings.scale_front ? 1 : root_scale,
+      .floor = limiter_floor(param) * (settings.scale_front ? root_scale : 1),
+      .most_floor_gain = most_floor_gain(param),
       .skipped = matrix.skipped};
   bucket.scales.push_back(scales);
   bucket.share(bucket.moments_partials, layout, scales.totals, layout.other_channels());

@@ -21,11 +21,13 @@ SLIMSTEP_INLINE float shared_scale(const ScalesJob& job, const NormTotals& total
   double factor = job.before_limiter;
   if (!job.per_channel) factor *= sqrt(totals.direction) / (sqrt(totals.input) + kNormEps);
   const double norm = factor * sqrt(job.per_channel ? totals.update : totals.gradient);
-  // Remembering a zero would hold the next updates near zero for hundreds of steps.
+  // An idle matrix, such as an unused expert, goes on where it left off.
   if (job.limit && norm > 0) {
     const double last = *job.update_norm;
-    const double limit =
-        last < 0 ? 1 : greater(norm / (last + kNormEps), +kLargestGrowth) / kLargestGrowth;
+    const double gain = sqrt(totals.gradient) / (sqrt(totals.input) + kNormEps);
+    const double floor = job.floor * greater(lesser<double>(gain, job.most_floor_gain), 1.0);
+    const double growth = norm / (greater(last, floor) + kNormEps);
+    const double limit = last < 0 ? 1 : greater(growth, +kLargestGrowth) / kLargestGrowth;
     factor /= limit;
     *job.update_norm = static_cast<float>(lesser(norm / limit, 3e38));
   }

@@ -34,7 +34,7 @@ def apollo_error(shape, device, proj, rank=5, gap=6, steps=20, before_step=None,
     opt = slimstep.APOLLOAdamW(
         [{"params": [p]}], rank=rank, proj=proj, update_proj_gap=gap, **options
     )
-    model = reference.Apollo(p, **options)
+    model = reference.Apollo(p, proj=proj, **options)
     return error_against(model, opt, steps, lambda step: before_step and before_step(p, step))
 
 
@@ -207,3 +207,36 @@ def test_svd_follows_apollo_torch_up_to_a_renewal(shape, scale_front, proj_type,
         return cls(groups, lr=1e-2, weight_decay=0.5, scale_front=scale_front)
 
     assert_follows(make(slimstep.APOLLOAdamW), make(apollo_torch.APOLLOAdamW), 10, 2e-3)
+
+
+@every_projection
+@every_scale_type
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 9.0, "scale_front": True, "correct_bias": False}]
+)
+def test_the_limiters_floor_follows_the_reference(device, proj, scale_type, options):
+    def shrink(p, step):
+        p.grad *= 1e-9 if step < 4 else 1
+
+    options = {"scale_type": scale_type, "before_step": shrink, **options}
+    assert apollo_error((96, 32), device, proj, **options) < TOLERANCE
+
+
+@pytest.mark.parametrize("method", ["mini", "random", "sketch", "svd"])
+@pytest.mark.parametrize(
+    "sizes",
+    [[1e-9], [1e-7] * 60, [1] * 60 + [1e-5] * 150, [1] * 60 + [0] * 150 + [1e-4]],
+    ids=["first", "slow-start", "lull", "idle-expert"],
+)
+def test_the_update_is_back_at_half_its_size_40_steps_after_small_gradients(method, sizes):
+    def last_update(sizes):
+        (p,) = make_params([(96, 48)])
+        opt = build(method, [p], update_proj_gap=200)
+        for step, size in enumerate([*sizes, *[1] * 40]):
+            set_grads(opt, 3 * step)
+            p.grad *= 1e-3 * size
+            p.data.zero_()
+            opt.step()
+        return p.norm().item()
+
+    assert last_update(sizes) > 0.5 * last_update([1] * len(sizes))

@@ -108,6 +108,7 @@ class Apollo(AdamParts):
     scale: float = 1.0
     scale_front: bool = False
     disable_nl: bool = False
+    proj: str = "random"
     stacked: bool = False
 
     def __post_init__(self) -> None:
@@ -132,16 +133,25 @@ class Apollo(AdamParts):
         if self.scale_front:
             update = update * math.sqrt(self.scale)
         if not self.disable_nl:
-            update = self.limit_growth(update)
+            update = self.limit_growth(update, self.floor(grad, projected))
         if not self.scale_front:
             update = update * math.sqrt(self.scale)
 
         self.move(update)
         self.decay()
 
-    def limit_growth(self, update: Tensor) -> Tensor:
+    def floor(self, grad: Tensor, projected: Tensor) -> Tensor:
+        """The least norm that the limiter goes by: under half of what pure noise gives."""
+        beta1, beta2 = self.betas
+        floor = 0.1 * math.sqrt(projected[0].numel() * (self.scale if self.scale_front else 1))
+        if self.correct_bias:
+            floor *= (1 - beta1**self.t) / math.sqrt(1 - beta2**self.t)
+        most_gain = math.sqrt(grad.numel() / projected.numel()) if self.proj == "svd" else 1
+        return floor * (norm(grad) / (norm(projected) + TINY)).clamp(1, most_gain)
+
+    def limit_growth(self, update: Tensor, floor: Tensor) -> Tensor:
         """The norm-growth limiter, for each matrix. An all-zero update is not remembered."""
-        growth = norm(update) / (self.last_norm + TINY)
+        growth = norm(update) / (self.last_norm.maximum(floor) + TINY)
         limit = torch.where(self.last_norm > 0, growth.clamp(min=MAX_GROWTH) / MAX_GROWTH, 1.0)
         update = update / limit
         self.last_norm = torch.where(norm(update) > 0, norm(update), self.last_norm)
