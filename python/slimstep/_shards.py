@@ -13,6 +13,7 @@ from torch import Tensor
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
+from slimstep._presence import lacking_here
 
 Groups = list[dict[str, Any]]
 State = dict[Tensor, Any]
@@ -45,6 +46,10 @@ class Shard:
         parts = compat.local_part(self.whole), self.local
         now, then = ((it.data_ptr(), it.dtype, it.device) for it in parts)
         return now == then
+
+    def zeros(self) -> Tensor:
+        """In the type that other ranks' gradients have."""
+        return torch.zeros_like(self.local, dtype=getattr(self.whole, "grad_dtype", None))
 
     def gradient(self) -> Tensor | None:
         gradient, whole = self.whole.grad, self.whole
@@ -121,12 +126,17 @@ class Shards:
             group | {"params": list(map(self.local, group["params"]))} for group in groups
         ]
         local_state = {self.local(param): entries for param, entries in state.items()}
+        wholes = [shard.whole for shard in self._by_id.values()]
+        lacking = set(map(id, lacking_here(wholes))) if stepping else set()
         try:
             for shard in self._by_id.values():
                 shard.local.requires_grad_(
                     shard.whole.requires_grad and shard.local.is_floating_point()
                 )
-                if stepping and (gradient := shard.gradient()) is not None:
+                if not stepping:
+                    continue
+                gradient = shard.zeros() if id(shard.whole) in lacking else shard.gradient()
+                if gradient is not None:
                     _C.lend_gradient(shard.local, gradient)
                     torch.autograd.graph.increment_version(shard.whole)
             yield local_groups, local_state

@@ -150,6 +150,22 @@ def assert_steps_and_reloads(method, shapes, mesh, placements, **options):
     assert_same_changes(run_sharded(sharded, STEPS, 5), run(plain, STEPS, 5), starts)
 
 
+def assert_missing_shards_count_as_zeros(method, mesh, placements):
+    """Each rank in turn lacks each gradient, the last rank all of them, and all ranks one."""
+    sharded, plain, starts = sharded_and_plain(method, [(40, 25), (17, 53)] * 2, mesh, placements)
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    for step in range(5):
+        for index, (p, q) in enumerate(zip(params_of(sharded), params_of(plain), strict=True)):
+            gradient = distributed(noise(p.shape, 10 * step + index + 50), mesh, placements)
+            is_lacking = rank in (last, (step + index) % last)
+            gradient.to_local().mul_(not is_lacking)
+            q.grad, p.grad = whole(gradient), None if is_lacking else gradient
+            if index == step:
+                p.grad = q.grad = None
+        sharded.step(), plain.step()
+    assert_same_changes(sharded, plain, starts, 2e-3)
+
+
 @contextmanager
 def all_reduces():
     """Yields a list that gets the size in bytes of each all-reduce."""

@@ -10,6 +10,7 @@ from common import (
     Net,
     all_reduces,
     assert_follows_one_process,
+    assert_missing_shards_count_as_zeros,
     assert_same_changes,
     assert_same_on_all_ranks,
     assert_steps_and_reloads,
@@ -163,7 +164,21 @@ def test_the_number_of_collectives_does_not_grow_with_the_tensors(mesh, method):
             opt.step()
         return counter.get_total_counts()
 
-    assert 1 <= collectives(1) == collectives(10) <= 4
+    assert 2 <= collectives(1) == collectives(10) <= 5
+
+
+@every_exact_method
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_shard_without_a_gradient_counts_as_zeros(mesh, method, dim):
+    assert_missing_shards_count_as_zeros(method, mesh, [Shard(dim)])
+
+
+def test_a_partial_gradient_that_a_rank_lacks_raises_on_all(mesh):
+    sharded, _, _ = sharded_and_plain("adamw", [(6, 9)], mesh, [Replicate()])
+    if dist.get_rank() > 0:
+        params_of(sharded)[0].grad = DTensor.from_local(torch.ones(6, 9), mesh, [Partial()])
+    with pytest.raises(ValueError, match="only some ranks"):
+        sharded.step()
 
 
 def test_partial_and_transposed_gradients_are_taken_and_left_unchanged(mesh):

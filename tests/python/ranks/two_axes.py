@@ -4,6 +4,7 @@ import pytest
 from common import (
     Net,
     assert_follows_one_process,
+    assert_missing_shards_count_as_zeros,
     assert_same_on_all_ranks,
     assert_steps_and_reloads,
     every_exact_method,
@@ -58,3 +59,8 @@ def test_fsdp2_over_tensor_parallelism_goes_on_under_fsdp2_alone(mesh, method, f
     load(model, opt, folder)
     train(model, opt, start=5, **own_part())
     assert_follows_one_process(model, method, inners=inners)
+
+
+@pytest.mark.parametrize("method", ["adamw", "mini", "galore"])
+def test_a_shard_without_a_gradient_counts_as_zeros(mesh, method):
+    assert_missing_shards_count_as_zeros(method, mesh, [Shard(0), Shard(1)])
