@@ -96,8 +96,8 @@ class Contender(Training):
             # Half of the density sends as many bytes as Radius does, since indices travel too.
             self.ddp.register_comm_hook(TopK(self, args.density / 2, start), TopK.exchange)
 
-    def _gradients(self, windows: torch.Tensor) -> torch.Tensor:
-        own = windows.chunk(2)[dist.get_rank()]
+    def _gradients(self, sequences: int) -> torch.Tensor:
+        own = list(self._batches(range(sequences), sequences // 2))[dist.get_rank()]
         loss = cross_entropy(self.ddp(input_ids=own[:, :-1], use_cache=False).logits, own[:, 1:])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

@@ -45,12 +45,12 @@ struct PackJob {
 };
 
 /// Puts `packed` in the kept places and zeros in the others. Or, given a `residual`, adds that to
-/// the others and clears it.
+/// the others.
 struct UnpackJob {
   Weights gradient;
   BitMask mask;
   Input packed;
-  float* residual = nullptr;
+  const float* residual = nullptr;
 };
 
 }  // namespace slimstep::kernels

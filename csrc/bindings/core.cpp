@@ -29,10 +29,11 @@ py::dict Core::defaults() const {
   return write_settings(detail::settings_of(optimizer_->defaults()));
 }
 
-void Core::check_options(const py::dict& group, bool are_defaults) const {
+void Core::check_options(const py::dict& group) const {
   detail::Settings settings = detail::settings_of(optimizer_->defaults());
   read_settings(group, settings);
-  (are_defaults ? detail::check_defaults : detail::check_settings)(settings);
+  detail::check_settings(settings);
+  detail::check_rate_is_used(settings);
 }
 
 void Core::borrow(const py::list& groups, const py::dict& state) {

@@ -14,7 +14,7 @@ class Core {
   explicit Core(const std::string& preset);
 
   [[nodiscard]] py::dict defaults() const;
-  void check_options(const py::dict& group, bool are_defaults) const;
+  void check_options(const py::dict& group) const;
 
   /// Calls `use` with the optimizer, and then writes its state back, even if it throws.
   template <class Use>

@@ -7,6 +7,7 @@
 #include "csrc/ops/sparse_mask.h"
 #include "csrc/optim/engine.h"
 #include "csrc/optim/resharding.h"
+#include "csrc/optim/storage.h"
 
 namespace slimstep::bindings {
 namespace {
@@ -41,6 +42,13 @@ void bind_resharding(py::class_<Core>& core) {
                all.push_back(detail::cuts_of(param));
              }
              return all;
+           }))
+      .def("make_missing_states", borrowing([](Optimizer& optimizer) {
+             for (const auto& param : detail::Engine::of(optimizer).parameters(optimizer)) {
+               if (param.state != nullptr || !param.tensor.requires_grad()) continue;
+               optimizer.state()[param.tensor.unsafeGetTensorImpl()] =
+                   std::make_unique<detail::ParamState>(detail::make_state(param));
+             }
            }))
       .def("decoded_states", borrowing([](Optimizer& optimizer) {
              std::vector<py::dict> all;

@@ -10,6 +10,7 @@
 #include "csrc/ops/trial.h"
 #include "csrc/optim/engine.h"
 #include "csrc/optim/norm_test.h"
+#include "csrc/optim/regrouping.h"
 #include "csrc/optim/settings.h"
 
 namespace slimstep::bindings {
@@ -45,16 +46,18 @@ void bind_backward_mode(py::class_<Core>& core) {
                [](Optimizer& optimizer, std::int64_t steps, std::optional<double> max_norm) {
                  mode_of(optimizer).start(optimizer, steps, max_norm);
                }))
-      .def("stop_backward_mode", [](Core& self) { mode_of(self.optimizer()).stop(); })
+      .def("stop_backward_mode",
+           borrowing([](Optimizer& optimizer) { mode_of(optimizer).stop(optimizer); }))
       .def("set_accumulation_steps",
            translated<Core&, std::int64_t>([](Core& self, std::int64_t steps) {
              mode_of(self.optimizer()).set_accumulation_steps(steps);
            }))
       .def("is_in_backward", [](Core& self) { return mode_of(self.optimizer()).is_in_backward(); })
-      .def("begin_backward", borrowing<const std::function<void()>&>(
-                                 [](Optimizer& optimizer, const std::function<void()>& at_end) {
-                                   mode_of(optimizer).begin_backward(optimizer, at_end);
-                                 }))
+      .def("begin_backward",
+           borrowing<const std::function<void()>&, bool>(
+               [](Optimizer& optimizer, const std::function<void()>& at_end, bool ends_window) {
+                 mode_of(optimizer).begin_backward(optimizer, at_end, ends_window);
+               }))
       // Borrows one group with one parameter, whose position in the whole optimizer is given.
       .def("take_gradient",
            borrowing<std::int64_t>([](Optimizer& optimizer, std::int64_t position) {
@@ -65,10 +68,14 @@ void bind_backward_mode(py::class_<Core>& core) {
            }))
       .def("end_backward", borrowing([](Optimizer& optimizer) {
              const py::gil_scoped_release others_may_run;
-             mode_of(optimizer).end_backward(optimizer);
+             return mode_of(optimizer).end_backward(optimizer);
            }))
-      .def("discard_window",
-           [](Core& self) { detail::Engine::of(self.optimizer()).discard_window(); })
+      .def("has_marker", [](Core& self) { return mode_of(self.optimizer()).has_marker(); })
+      .def("check_marker",
+           borrowing([](Optimizer& optimizer) { mode_of(optimizer).check_marker(optimizer); }))
+      .def("discard_window", translated<Core&>([](Core& self) {
+             mode_of(self.optimizer()).drop_window(self.optimizer());
+           }))
       .def("grad_norm", [](Core& self) { return self.optimizer().grad_norm(); })
       .def("last_finite_grad_norm", [](Core& self) {
         const at::Tensor& norm = mode_of(self.optimizer()).finite_norm;
@@ -79,9 +86,14 @@ void bind_backward_mode(py::class_<Core>& core) {
 void bind_int8(py::module_& module) {
   using ops::Int8Matrix;
   py::class_<Int8Matrix>(module, "Int8Matrix")
-      .def(py::init<at::Tensor, at::Tensor>())
-      .def_readonly("codes", &Int8Matrix::codes)
-      .def_readonly("ranges", &Int8Matrix::ranges)
+      .def(py::init([](const std::array<at::Tensor, 4>& parts) {
+        return Int8Matrix{parts[0], parts[1], {parts[2], parts[3]}};
+      }))
+      .def("parts",
+           [](const Int8Matrix& self) {
+             return std::array{self.codes, self.ranges, self.outliers.places, self.outliers.values};
+           })
+      .def("check_stored", translated<const Int8Matrix&>(std::mem_fn(&Int8Matrix::check_stored)))
       .def_static("zeros", translated<std::int64_t, std::int64_t, at::Device>(&Int8Matrix::zeros))
       .def("encode", translated<const Int8Matrix&, const at::Tensor&, std::optional<std::uint32_t>>(
                          std::mem_fn(&Int8Matrix::encode)))
@@ -118,14 +130,23 @@ void bind_norm_test(py::module_& module) {
                        [](NormTest& self, auto... fields) { self.load({fields...}); }));
 }
 
+void bind_regrouping(py::module_& module) {
+  py::class_<detail::SavedGroup>(module, "SavedGroup")
+      .def(py::init<std::int64_t, std::vector<std::int64_t>>());
+  py::class_<detail::Regrouped>(module, "Regrouped")
+      .def_readonly("params", &detail::Regrouped::params)
+      .def_readonly("origin", &detail::Regrouped::origin);
+  module.def("sorted_as_saved", &detail::sorted_as_saved);
+  module.def("parameter_key", &detail::parameter_key);
+}
+
 void bind_core(py::module_& module) {
   py::class_<Core> core(module, "Core");
   bind_backward_mode(core);
   bind_distributed(module, core);
   core.def(py::init<const std::string&>())
       .def("defaults", &Core::defaults)
-      .def("check_options",
-           translated<Core&, const py::dict&, bool>(std::mem_fn(&Core::check_options)))
+      .def("check_options", translated<Core&, const py::dict&>(std::mem_fn(&Core::check_options)))
       .def("converted", translated<Core&, const py::list&, const py::dict&, double>(
                             std::mem_fn(&Core::converted)))
       .def("step", borrowing([](Optimizer& optimizer) {
@@ -147,6 +168,7 @@ void bind_core(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   bind_memory_report(module);
   bind_core(module);
+  bind_regrouping(module);
   bind_int8(module);
   bind_norm_test(module);
   bind_temporal(module);

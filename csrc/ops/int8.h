@@ -2,17 +2,22 @@
 #pragma once
 
 #include "csrc/ops/device.h"
+#include "csrc/ops/outliers.h"
 
 namespace slimstep::ops {
 
 struct Int8Matrix {
   at::Tensor codes;   ///< uint8, rows × cols.
   at::Tensor ranges;  ///< fp32, rows × runs × 2: a scale and an offset.
+  Outliers outliers;
 
   static Int8Matrix zeros(std::int64_t rows, std::int64_t cols, at::Device device);
 
-  /// Throws a ValueError unless the two tensors fit each other.
+  /// Throws a ValueError unless the tensors' types and shapes fit each other.
   void check() const;
+
+  /// The same, and that the outliers lie inside the matrix. It waits for a GPU.
+  void check_stored() const;
 
   /// As the kernels take it, from `first_row` on.
   [[nodiscard]] kernels::Weights weights(std::int64_t first_row = 0) const;
@@ -20,6 +25,9 @@ struct Int8Matrix {
   /// Rounds stochastically if there is a seed. Throws, and changes nothing, unless `values` are
   /// finite.
   void encode(const at::Tensor& values, std::optional<std::uint32_t> seed = std::nullopt) const;
+
+  /// Moves the weights that have grown into outliers out of the codes.
+  void separate_outliers() const;
 
   /// Fills `out`, which is contiguous, with the rows from `first_row` on.
   void decode_into(const at::Tensor& out, std::int64_t first_row = 0) const;

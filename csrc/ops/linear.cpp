@@ -13,13 +13,14 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// A weight as bands of rows in one buffer. `stored` is codes if there are `ranges`.
+/// A weight as bands of rows in one buffer. Without `ranges`, its `codes` are floats.
 class Bands {
  public:
-  Bands(const at::Tensor& stored, const at::Tensor& ranges, at::ScalarType type)
-      : matrix_{stored, ranges},
-        length_(stored.is_cpu() ? std::min<std::int64_t>(stored.size(0), 512) : stored.size(0)),
-        buffer_(allocate({length_, stored.size(1)}, type, stored.device())) {}
+  Bands(const Int8Matrix& matrix, at::ScalarType type)
+      : matrix_(matrix),
+        length_(
+            std::min<std::int64_t>(matrix.codes.size(0), matrix.codes.is_cpu() ? 512 : INT64_MAX)),
+        buffer_(allocate({length_, matrix.codes.size(1)}, type, matrix.codes.device())) {}
 
   /// Calls `body(first_row, band)`, where the band is not yet filled.
   template <class Body>
@@ -58,15 +59,15 @@ struct Linear : torch::autograd::Function<Linear> {
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Int8Matrix stored =
-        int8_of(weight) != nullptr ? *int8_of(weight) : Int8Matrix{weight, {}};
-    context->save_for_backward(
-        {weight.requires_grad() ? input : at::Tensor(), stored.codes, stored.ranges});
+        int8_of(weight) != nullptr ? *int8_of(weight) : Int8Matrix{weight, {}, {}};
+    context->save_for_backward({weight.requires_grad() ? input : at::Tensor(), stored.codes,
+                                stored.ranges, stored.outliers.places, stored.outliers.values});
     context->saved_data["type"] = weight.scalar_type();
     context->saved_data["has_bias"] = bias.has_value();
 
     const at::Tensor x = as_operand(input);
     const at::Tensor out = at::empty({x.size(0), weight.size(0)}, x.options());
-    const Bands bands(stored.codes, stored.ranges, x.scalar_type());
+    const Bands bands(stored, x.scalar_type());
     bands.for_each([&](std::int64_t row, const at::Tensor& band) {
       multiply_into(out.narrow(1, row, band.size(0)), x, bands.filled(row, band).t());
     });
@@ -80,7 +81,7 @@ struct Linear : torch::autograd::Function<Linear> {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& stored = saved[1];
     const at::Tensor dy = as_operand(gradients[0]);
-    const Bands bands(stored, saved[2], dy.scalar_type());
+    const Bands bands({stored, saved[2], {saved[3], saved[4]}}, dy.scalar_type());
     variable_list result(3);
     if (context->needs_input_grad(0)) {
       const at::Tensor dx = at::zeros({dy.size(0), stored.size(1)}, dy.options());

@@ -52,7 +52,7 @@ struct MaskedGradients {
   /// Overwrites the gradients, with zeros where nothing was kept.
   void unpack(const at::Tensor& packed) const;
 
-  /// Adds the residuals to the gradients, and empties them.
+  /// Adds the residuals to the gradients. They are still needed if that step is then discarded.
   void release_residuals() const;
 };
 

@@ -1,8 +1,10 @@
 // Adafactor, on R for a projected parameter and on G for the others.
 #include <cmath>
 
+#include "csrc/ops/int8.h"
 #include "csrc/optim/adam.h"
 #include "csrc/optim/back_projection.h"
+#include "csrc/optim/outlier_upkeep.h"
 #include "csrc/optim/projection.h"
 #include "kernels/partition.h"
 
@@ -97,8 +99,15 @@ void plan_squared_norms(kernels::Input input, const Shard& shard, Side side, flo
 
 void plan_weight_norms(kernels::AdafactorJob& job, const Shard& shard, const Matrix& matrix,
                        Bucket& bucket) {
-  float* norms =
-      take_shared(shard.global_rows, matrix, bucket.moments_partials, kOtherParts, bucket);
+  const ops::Int8Matrix* int8 = ops::int8_of(matrix.all_weights);
+  const bool has_outliers = int8 != nullptr && !int8->outliers.empty();
+  // The outliers of int8 weights count as one more row.
+  job.weight_rows = shard.global_rows + (has_outliers ? 1 : 0);
+  float* norms = take_shared(job.weight_rows, matrix, bucket.moments_partials, kOtherParts, bucket);
+  if (has_outliers) {
+    bucket.workspace.view(norms + shard.global_rows, {})
+        .copy_(int8->outliers.values.square().sum());
+  }
   if (job.weights.is_int8()) {
     bucket.int8_norms.push_back(
         {.from = job.weights, .rows = shard.rows, .cols = shard.cols, .squared_norms = norms});
@@ -107,7 +116,6 @@ void plan_weight_norms(kernels::AdafactorJob& job, const Shard& shard, const Mat
                        bucket);
   }
   job.weight_norms = norms;
-  job.weight_rows = shard.global_rows;
   job.weight_count = shard.global_rows * shard.global_cols;
 }
 
@@ -188,6 +196,7 @@ void plan_adafactor(const Matrix& matrix, Bucket& bucket) {
   } else {
     bucket.adafactor.push_back(job);
   }
+  plan_outlier_decay(matrix, job.step, bucket);
   if (layout.projected()) {
     plan_back_projection(matrix, projected, {static_cast<float>(settings.scale), 0}, job.step,
                          bucket);
@@ -197,6 +206,6 @@ void plan_adafactor(const Matrix& matrix, Bucket& bucket) {
 }  // namespace
 
 const Rule kGaLoreAdafactorRule{"GaLoreAdafactor", /*can_project=*/true, adafactor_slots,
-                                plan_adafactor, /*is_linear=*/true};
+                                plan_adafactor,    /*is_linear=*/true,   /*decays_on_device=*/true};
 
 }  // namespace slimstep::detail

@@ -4,7 +4,7 @@
 
 #include <slimstep/optimizer.h>
 
-#include "csrc/optim/parameter.h"
+#include "csrc/optim/marker.h"
 
 namespace slimstep::detail {
 
@@ -14,7 +14,7 @@ class BackwardMode {
              std::optional<double> max_norm);
 
   /// What has been accumulated stays for the next `step()`.
-  void stop();
+  void stop(const Optimizer& optimizer);
 
   /// Identifies the current `start`, so that a handle to an earlier one does nothing. 0 if off.
   [[nodiscard]] std::int64_t ticket() const { return is_on_ ? starts_ : 0; }
@@ -25,20 +25,34 @@ class BackwardMode {
   [[nodiscard]] bool is_in_backward() const { return !pass_.expired(); }
 
   /// Arranges for `at_end`, which must call `end_backward`, to run when this pass is over.
-  void begin_backward(const Optimizer& optimizer, std::function<void()> at_end);
+  void begin_backward(const Optimizer& optimizer, std::function<void()> at_end,
+                      bool ends_window = false);
   void take(Optimizer& optimizer, const Parameter& param);
-  void end_backward(Optimizer& optimizer);
 
-  /// Ends the step, with whatever gradients are still held.
-  void finish(Optimizer& optimizer);
+  /// Returns the parameter that it has left a marker on, if any. The caller must then call
+  /// `check_marker` before autograd adds to that parameter's gradient.
+  std::optional<at::Tensor> end_backward(Optimizer& optimizer);
 
-  /// Forgets the micro-batches of an unfinished step.
-  void restart_window();
+  /// Takes the marker back, and throws if the loop has clipped it in vain.
+  void check_marker(const Optimizer& optimizer);
+  [[nodiscard]] bool has_marker() const { return marker_.is_out(); }
+
+  /// The optimizer's `step()`: checks what the loop has done, and ends an unfinished window.
+  void step(Optimizer& optimizer);
+
+  /// The optimizer's `zero_grad()`. Throws if windows are only ever dropped.
+  void drop_window(const Optimizer& optimizer);
+
+  /// Forgets everything of the steps so far.
+  void restart();
 
   /// The last step's global norm, and the last finite one: fp64 scalars, or undefined.
   at::Tensor norm, finite_norm;
 
  private:
+  /// Ends the step, with whatever gradients are still held. Returns the parameters that it reached.
+  std::vector<Parameter> finish(Optimizer& optimizer);
+  void notice_cleared_gradients(const Optimizer& optimizer, std::int64_t new_gradients);
   void apply(Optimizer& optimizer, std::vector<Parameter> params);
   void add_to_norm(const Parameter& param);
   void clip(const Parameter& param) const;
@@ -49,8 +63,15 @@ class BackwardMode {
   std::optional<double> max_norm_;
 
   std::int64_t micro_batches_ = 0;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  ///< The window's gradients.
+  /// These three are of this step so far, and outlast a backward pass that fails.
   ska::flat_hash_set<const void*> stepped_;
-  at::Tensor squared_norm_, finite_squared_norm_;  ///< Of this step, so far.
+  at::Tensor squared_norm_, finite_squared_norm_;
+
+  std::int64_t dropped_windows_ = 0;
+  bool loop_calls_step_ = false;
+  std::int64_t steps_since_call_ = 0;
+  Marker marker_;
 
   /// Lives in autograd's callback, and so expires even if the pass ends in an exception.
   std::weak_ptr<std::function<void()>> pass_;

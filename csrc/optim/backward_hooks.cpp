@@ -20,7 +20,9 @@ class Hook : public torch::autograd::PostAccumulateGradHook {
       if (!param) return;
       if (!engine.backward.is_in_backward()) {
         engine.backward.begin_backward(*engine.owner, [weak = engine_] {
-          with_engine(weak, [](Engine& same) { same.backward.end_backward(*same.owner); });
+          with_engine(weak, [](Engine& same) {
+            if (const auto marked = same.backward.end_backward(*same.owner)) guard_marker(*marked);
+          });
         });
       }
       engine.backward.take(*engine.owner, *param);
@@ -28,6 +30,22 @@ class Hook : public torch::autograd::PostAccumulateGradHook {
   }
 
  private:
+  /// In a loop without step(), the next gradient would be added to the marker.
+  static void guard_marker(const at::Tensor& marked) {
+    auto* own = dynamic_cast<Hook*>(torch::autograd::impl::post_acc_grad_hooks(marked).get());
+    if (own == nullptr) return marked.mutable_grad().reset();
+    if (!own->marker_) {
+      own->marker_ = std::make_shared<at::Tensor>();
+      marked.register_hook([marker = own->marker_, weak = own->engine_](const at::Tensor&) {
+        if (!marker->defined()) return;
+        const at::Tensor memory = std::exchange(*marker, {});
+        with_engine(weak, [](Engine& engine) { engine.backward.check_marker(*engine.owner); });
+        memory.zero_();  // The optimizer may be gone.
+      });
+    }
+    *own->marker_ = marked.grad().variable_data();
+  }
+
   static void with_engine(const std::weak_ptr<Engine>& weak,
                           const std::function<void(Engine&)>& use) {
     const std::shared_ptr<Engine> engine = weak.lock();
@@ -38,6 +56,7 @@ class Hook : public torch::autograd::PostAccumulateGradHook {
   }
 
   std::weak_ptr<Engine> engine_;
+  std::shared_ptr<at::Tensor> marker_;
 };
 
 }  // namespace
@@ -74,7 +93,7 @@ std::shared_ptr<Engine> BackwardHandle::engine() const {
 }
 
 void BackwardHandle::remove() const {
-  if (const auto current = engine()) current->backward.stop();
+  if (const auto current = engine()) current->backward.stop(*current->owner);
 }
 
 std::int64_t BackwardHandle::accumulation_steps() const {

@@ -2,6 +2,7 @@
 #include <torch/serialize/archive.h>
 
 #include "csrc/optim/engine.h"
+#include "csrc/optim/regrouping.h"
 #include "csrc/optim/rule.h"
 #include "csrc/optim/settings.h"
 #include "csrc/optim/storage.h"
@@ -9,6 +10,7 @@
 namespace slimstep {
 namespace {
 
+using torch::optim::OptimizerParamGroup;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
@@ -18,6 +20,49 @@ std::int64_t read_number(InputArchive& archive, const std::string& key) {
                     "the checkpoint is of another method, or is no optimizer's: it has no '", key,
                     "'");
   return value.toInt();
+}
+
+std::vector<detail::SavedGroup> saved_groups(InputArchive& archive) {
+  std::vector<detail::SavedGroup> groups;
+  std::int64_t position = 0;
+  for (std::int64_t index = 0; index < read_number(archive, "groups"); ++index) {
+    InputArchive part;
+    archive.read(c10::str("group_", index), part);
+    groups.push_back({read_number(part, "seed"), {}});
+    for (std::int64_t left = read_number(part, "size"); left > 0; --left) {
+      InputArchive state;
+      const bool has_state = archive.try_read(c10::str("state_", position++), state);
+      groups.back().keys.push_back(has_state ? read_number(state, "key") : detail::kAbsent);
+    }
+  }
+  return groups;
+}
+
+/// A copy of the optimizer's groups or, where `param_groups` sorted the saved run otherwise, those.
+std::vector<OptimizerParamGroup> groups_to_load(const Optimizer& optimizer, InputArchive& archive) {
+  std::vector<OptimizerParamGroup> groups;
+  std::vector<std::vector<at::Tensor>> members;
+  for (const OptimizerParamGroup& group : optimizer.param_groups()) {
+    groups.emplace_back(group.params(),
+                        (group.has_options() ? group.options() : optimizer.defaults()).clone());
+    members.push_back(group.params());
+  }
+  if (groups.empty() || detail::settings_of(groups[0].options()).group_name.empty()) return groups;
+  const auto regrouped = detail::sorted_as_saved(members, saved_groups(archive));
+  if (!regrouped) return groups;
+  std::vector<OptimizerParamGroup> result;
+  for (const auto& [params, origin] : *regrouped) {
+    InputArchive part;
+    archive.read(c10::str("group_", result.size()), part);
+    auto& options = result.emplace_back(params, groups[origin].options().clone()).options();
+    auto& bits = dynamic_cast<detail::Options&>(options).settings.state_bits;
+    // Under 8-bit state embeddings keep 16 bits, so the width goes by the saved role.
+    c10::IValue saved;
+    const bool is_narrow = part.try_read("state_bits", saved) && (saved == 8 || saved == 16);
+    if (is_narrow && detail::settings_of(optimizer.defaults()).state_bits == 8)
+      bits = saved.toInt();
+  }
+  return result;
 }
 
 }  // namespace
@@ -52,22 +97,22 @@ void Optimizer::load(InputArchive& archive) {
                     version, ", which is newer than this slimstep's ", detail::kFormatVersion,
                     "; upgrade slimstep");
   detail::check_method(read_number(archive, "method"), detail::settings_of(*defaults_).method);
-  const std::int64_t groups = read_number(archive, "groups");
-  TORCH_CHECK_VALUE(groups == std::ssize(param_groups_), "the checkpoint has ", groups,
-                    " parameter groups, but the optimizer has ", param_groups_.size());
+  std::vector<OptimizerParamGroup> groups = groups_to_load(*this, archive);
+  const std::int64_t count = read_number(archive, "groups");
+  TORCH_CHECK_VALUE(count == std::ssize(groups), "the checkpoint has ", count,
+                    " parameter groups, but the optimizer has ", groups.size());
 
-  std::vector<std::unique_ptr<torch::optim::OptimizerOptions>> options;
   detail::StateMap states;
   std::int64_t position = 0;
-  for (const auto& group : param_groups_) {
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    OptimizerParamGroup& group = groups[index];
     InputArchive part;
-    archive.read(c10::str("group_", options.size()), part);
+    archive.read(c10::str("group_", index), part);
     const std::int64_t size = read_number(part, "size");
-    TORCH_CHECK_VALUE(size == std::ssize(group.params()), "group ", options.size(), " has ", size,
+    TORCH_CHECK_VALUE(size == std::ssize(group.params()), "group ", index, " has ", size,
                       " parameters in the checkpoint, but ", group.params().size(), " here");
-    options.push_back((group.has_options() ? group.options() : *defaults_).clone());
-    options.back()->serialize(part);
-    const detail::Settings& settings = detail::settings_of(*options.back());
+    group.options().serialize(part);
+    const detail::Settings& settings = detail::settings_of(group.options());
     for (const torch::Tensor& tensor : group.params()) {
       const detail::Parameter param{tensor, position++, &settings,
                                     detail::Layout(tensor, settings)};
@@ -84,10 +129,14 @@ void Optimizer::load(InputArchive& archive) {
   const double last_norm = archive.try_read("last_grad_norm", norm) ? norm.toDouble() : 0;
 
   // In place, so that references to a group's options stay valid.
-  for (std::size_t index = 0; index < options.size(); ++index) {
+  while (param_groups_.size() > groups.size()) param_groups_.pop_back();
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    if (index == param_groups_.size()) param_groups_.emplace_back(groups[index].params());
     auto& group = param_groups_[index];
+    group.params() = groups[index].params();
     if (!group.has_options()) group.set_options(defaults_->clone());
-    dynamic_cast<detail::Options&>(group.options()).settings = detail::settings_of(*options[index]);
+    dynamic_cast<detail::Options&>(group.options()).settings =
+        detail::settings_of(groups[index].options());
   }
   state_ = std::move(states);
   engine_->note_load(last_norm);

@@ -8,6 +8,7 @@
 
 #include "csrc/ops/int8.h"
 #include "csrc/ops/self_check.h"
+#include "csrc/optim/outlier_upkeep.h"
 #include "csrc/optim/projection.h"
 #include "csrc/optim/renewal.h"
 #include "csrc/optim/settings.h"
@@ -53,6 +54,9 @@ void check_step_inputs(const Parameter& param) {
   ops::check_device_and_type(weights, describe);
   ops::check_plain(stored, describe);
   if (weights.grad().defined()) check_gradient(param);
+  // torch.distributed.checkpoint makes state by a first step at lr 0, which Adafactor obeys.
+  const bool is_first_step = param.state == nullptr || param.state->step == 0;
+  if (!is_first_step || param.settings->manual_lr != 0) check_rate_is_used(*param.settings);
   if (param.layout.placement != nullptr) check_cuts(param);
   TORCH_CHECK_VALUE(
       stored.is_contiguous() || at::has_internal_overlap(stored) != at::MemOverlap::Yes, describe(),
@@ -107,8 +111,10 @@ void plan_matrices(const Operands& operands, float* flags, Bucket& bucket) {
     bucket.make_room(layout.whole().size(), workspace_estimate(param));
     const std::int64_t index = global - layout.first_matrix;
     if (index < 0 || index >= layout.matrices) continue;
-    rule_for(param.settings->method)
-        .plan({param, index, operands.weights, operands.gradients, flags + global}, bucket);
+    const Matrix matrix{param, index, operands.weights, operands.gradients, flags + global};
+    const Rule& rule = rule_for(param.settings->method);
+    rule.plan(matrix, bucket);
+    if (!rule.decays_on_device) plan_outlier_decay(matrix, nullptr, bucket);
   }
 }
 
@@ -166,7 +172,7 @@ Parameter Engine::projected_parameter(const Optimizer& optimizer, const at::Tens
 }
 
 void Engine::step(Optimizer& optimizer) {
-  if (backward.ticket() != 0) return backward.finish(optimizer);
+  if (backward.ticket() != 0) return backward.step(optimizer);
   std::vector<Parameter> params = parameters(optimizer);
   prepare(optimizer, params);
   update(params);
@@ -176,7 +182,7 @@ void Engine::step(Optimizer& optimizer) {
 void Engine::prepare(Optimizer& optimizer, std::vector<Parameter>& params) {
   const StepScope scope;
   std::erase_if(params, [&](const Parameter& param) {
-    return !param.tensor.grad().defined() &&
+    return (!param.tensor.grad().defined() || is_marker(param.tensor.grad())) &&
            !accumulated_.contains(param.tensor.unsafeGetTensorImpl());
   });
   std::vector<Parameter*> unready;
@@ -217,6 +223,7 @@ void Engine::update(const std::vector<Parameter>& params) {
   // Before any weight changes, since a renewal is what may run out of memory.
   for (const Parameter& param : params) {
     if (param.layout.projected() && !param.accumulated) renew_if_due(param);
+    separate_outliers_if_due(param);
   }
   using Batch = std::vector<const Parameter*>;
   std::vector<Batch> batches;
@@ -255,14 +262,10 @@ void Engine::add_gradient(const Parameter& param, const Accumulated& sum) {
   bucket.workspace.rest();
 }
 
-void Engine::discard_window() {
-  accumulated_.clear();
-  backward.restart_window();
-}
-
 void Engine::note_load(double last_grad_norm) {
   skips.clear();
-  discard_window();
+  discard_sums();
+  backward.restart();
   backward.finite_norm = at::scalar_tensor(last_grad_norm, at::kDouble);
 }
 

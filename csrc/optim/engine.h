@@ -27,8 +27,8 @@ class Engine {
   /// Adds the gradient to the parameter's sum of R, if its next step needs no more than that.
   bool accumulate_if_linear(const Parameter& param);
 
-  /// Drops the micro-batches of an unfinished step.
-  void discard_window();
+  /// Drops what `accumulate_if_linear` has summed.
+  void discard_sums() { accumulated_.clear(); }
 
   /// Forgets what belongs to the state that a checkpoint has replaced.
   void note_load(double last_grad_norm);

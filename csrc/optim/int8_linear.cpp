@@ -29,17 +29,17 @@ Int8LinearImpl::Int8LinearImpl(const torch::nn::Linear& layer) : options_(layer-
 void Int8LinearImpl::reset() { quantize(torch::nn::Linear(options_)); }
 
 void Int8LinearImpl::quantize(const torch::nn::Linear& layer) {
-  const auto [codes, ranges] = quantized(layer->weight);
-  adopt(codes, ranges, options_.bias() ? layer->bias.detach().clone() : at::Tensor(),
+  adopt(quantized(layer->weight), options_.bias() ? layer->bias.detach().clone() : at::Tensor(),
         layer->weight.scalar_type());
   weight.set_requires_grad(layer->weight.requires_grad());
   if (options_.bias()) bias.set_requires_grad(layer->bias.requires_grad());
 }
 
 /// The tensors keep their identities, so that an optimizer made earlier still has them.
-void Int8LinearImpl::adopt(const at::Tensor& codes, const at::Tensor& ranges,
-                           const at::Tensor& new_bias, torch::Dtype dtype) {
+void Int8LinearImpl::adopt(const ops::Int8Matrix& matrix, const at::Tensor& new_bias,
+                           torch::Dtype dtype) {
   const at::NoGradGuard no_grad;
+  const auto& [codes, ranges, outliers] = matrix;
   if (named_buffers(/*recurse=*/false).is_empty()) {
     weight = register_parameter("weight", stand_in(codes, dtype));
     if (options_.bias()) bias = register_parameter("bias", new_bias);
@@ -51,7 +51,13 @@ void Int8LinearImpl::adopt(const at::Tensor& codes, const at::Tensor& ranges,
     ranges_.set_data(ranges);
   }
   if (options_.bias()) bias.set_data(new_bias.to(codes.device(), dtype));
-  ops::attach_int8(weight, {codes_, ranges_});
+  outlier_places_ = outliers.places;
+  outlier_values_ = outliers.values;
+  ops::attach_int8(weight, stored());
+}
+
+ops::Int8Matrix Int8LinearImpl::stored() const {
+  return {codes_, ranges_, {outlier_places_, outlier_values_}};
 }
 
 torch::Tensor Int8LinearImpl::forward(const torch::Tensor& input) {
@@ -60,7 +66,7 @@ torch::Tensor Int8LinearImpl::forward(const torch::Tensor& input) {
 }
 
 torch::Tensor Int8LinearImpl::dequantized_weight() const {
-  return ops::Int8Matrix{codes_, ranges_}.decoded(weight.scalar_type());
+  return stored().decoded(weight.scalar_type());
 }
 
 void Int8LinearImpl::pretty_print(std::ostream& stream) const {
@@ -71,7 +77,9 @@ void Int8LinearImpl::pretty_print(std::ostream& stream) const {
 
 // The base's would convert the codes to floats.
 void Int8LinearImpl::to(torch::Device device, torch::Dtype dtype, bool non_blocking) {
-  adopt(codes_.to(device, non_blocking), ranges_.to(device, non_blocking), bias, dtype);
+  auto moved = [&](const at::Tensor& part) { return part.to(device, non_blocking); };
+  adopt({moved(codes_), moved(ranges_), {moved(outlier_places_), moved(outlier_values_)}}, bias,
+        dtype);
 }
 
 void Int8LinearImpl::to(torch::Dtype dtype, bool non_blocking) {
@@ -85,6 +93,8 @@ void Int8LinearImpl::to(torch::Device device, bool non_blocking) {
 std::shared_ptr<torch::nn::Module> Int8LinearImpl::clone(
     const std::optional<torch::Device>& device) const {
   auto copy = std::static_pointer_cast<Int8LinearImpl>(Cloneable::clone(device));
+  copy->outlier_places_ = outlier_places_.clone();
+  copy->outlier_values_ = outlier_values_.clone();
   copy->to(copy->codes_.device(), weight.scalar_type());
   return copy;
 }
@@ -92,6 +102,8 @@ std::shared_ptr<torch::nn::Module> Int8LinearImpl::clone(
 void Int8LinearImpl::save(torch::serialize::OutputArchive& archive) const {
   archive.write("codes", codes_, /*is_buffer=*/true);
   archive.write("ranges", ranges_, /*is_buffer=*/true);
+  archive.write("outlier_places", outlier_places_, /*is_buffer=*/true);
+  archive.write("outlier_values", outlier_values_, /*is_buffer=*/true);
   if (bias.defined()) archive.write("bias", bias);
 }
 
@@ -103,14 +115,18 @@ void Int8LinearImpl::load(torch::serialize::InputArchive& archive) {
         "the archive has no '", key, "' of shape ", sizes, " for an Int8Linear");
     return value.toTensor().detach().to(codes_.device());
   };
+  ops::Outliers outliers = ops::Outliers::none(codes_.device());
+  if (c10::IValue places; archive.try_read("outlier_places", places) && places.isTensor()) {
+    const at::IntArrayRef count = places.toTensor().sizes();
+    outliers = {read("outlier_places", count).clone(), read("outlier_values", count).clone()};
+  }
   c10::IValue unused;
-  const ops::Int8Matrix matrix =
-      archive.try_read("codes", unused)
-          ? ops::Int8Matrix{read("codes", codes_.sizes()), read("ranges", ranges_.sizes())}
-          : quantized(read("weight", codes_.sizes()));
-  matrix.check();
-  adopt(matrix.codes, matrix.ranges, bias.defined() ? read("bias", bias.sizes()) : at::Tensor(),
-        weight.scalar_type());
+  const ops::Int8Matrix matrix = archive.try_read("codes", unused)
+                                     ? ops::Int8Matrix{read("codes", codes_.sizes()),
+                                                       read("ranges", ranges_.sizes()), outliers}
+                                     : quantized(read("weight", codes_.sizes()));
+  matrix.check_stored();
+  adopt(matrix, bias.defined() ? read("bias", bias.sizes()) : at::Tensor(), weight.scalar_type());
 }
 
 }  // namespace slimstep

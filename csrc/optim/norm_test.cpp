@@ -53,7 +53,8 @@ void NormTest::observe(const std::function<void(const at::Tensor&)>& sum_over_ra
   // At each micro-batch, since any may be the last, and clipping or zero_grad() may follow it.
   at::Tensor of_average;
   for (const at::Tensor& param : params) {
-    if (param.grad().defined()) add_squared_norm(of_average, param.grad());
+    const at::Tensor& gradient = param.grad();
+    if (gradient.defined() && !is_marker(gradient)) add_squared_norm(of_average, gradient);
   }
   TORCH_CHECK(of_average.defined(), "observe() found no gradients. Call it before zero_grad(), ",
               "and leave out step_in_backward, which frees them.");

@@ -13,7 +13,8 @@ Optimizer::Optimizer(const std::vector<OptimizerParamGroup>& groups,
     : torch::optim::Optimizer(std::vector<OptimizerParamGroup>{}, defaults.clone()),
       engine_(std::make_shared<detail::Engine>()) {
   engine_->owner = this;
-  detail::check_defaults(defaults.settings);
+  detail::check_settings(defaults.settings);
+  detail::check_rate_is_used(defaults.settings);
   for (const OptimizerParamGroup& group : groups) add_param_group(group);
   engine_->review(*this, /*has_bare_tensors=*/false);
 }
@@ -40,7 +41,8 @@ Optimizer::~Optimizer() = default;
 void Optimizer::add_param_group(const OptimizerParamGroup& group) {
   const torch::optim::OptimizerOptions& options =
       group.has_options() ? group.options() : *defaults_;
-  detail::checked_settings(options, detail::settings_of(*defaults_).method);
+  detail::check_rate_is_used(
+      detail::checked_settings(options, detail::settings_of(*defaults_).method));
   ska::flat_hash_set<const void*> seen;
   for (const OptimizerParamGroup& other : param_groups_) {
     for (const torch::Tensor& param : other.params()) seen.insert(param.unsafeGetTensorImpl());
@@ -69,7 +71,7 @@ torch::Tensor Optimizer::step(LossClosure closure) {
 
 void Optimizer::zero_grad(bool set_to_none) {
   torch::optim::Optimizer::zero_grad(set_to_none);
-  engine_->discard_window();
+  engine_->backward.drop_window(*this);
 }
 
 std::optional<double> Optimizer::grad_norm() const {

@@ -9,9 +9,8 @@ std::string describe_parameter(const at::Tensor& param, std::int64_t position) {
   return name.empty() ? c10::str("parameter ", position) : c10::str("parameter '", name, "'");
 }
 
-std::int64_t Parameter::make_key() const {
-  const std::string& name = tensor.name();
-  std::uint64_t key = mix(settings->seed);
+std::int64_t parameter_key(std::int64_t seed, const std::string& name, std::int64_t position) {
+  std::uint64_t key = mix(seed);
   if (name.empty()) key = mix(key ^ ~static_cast<std::uint64_t>(position));
   for (const unsigned char letter : name) key = mix(key ^ letter);
   return static_cast<std::int64_t>(key >> 1);

@@ -9,6 +9,9 @@ namespace slimstep::detail {
 /// "parameter 'name'", or "parameter 3" where the name is unknown.
 std::string describe_parameter(const at::Tensor& param, std::int64_t position);
 
+/// From the seed and the name, or the position where the name is unknown.
+std::int64_t parameter_key(std::int64_t seed, const std::string& name, std::int64_t position);
+
 struct Accumulated;
 
 struct Parameter {
@@ -22,8 +25,9 @@ struct Parameter {
 
   [[nodiscard]] std::string describe() const { return describe_parameter(tensor, position); }
 
-  /// From the seed and the name, or the position where the name is unknown.
-  [[nodiscard]] std::int64_t make_key() const;
+  [[nodiscard]] std::int64_t make_key() const {
+    return parameter_key(settings->seed, tensor.name(), position);
+  }
 };
 
 /// Leaves the name on the tensor itself, so that it survives regrouping.

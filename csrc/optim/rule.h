@@ -27,7 +27,8 @@ struct Rule {
   bool can_project;
   Slots (*slots)(const Parameter&);
   void (*plan)(const Matrix&, Bucket&);
-  bool is_linear = false;  ///< Whether a projected step needs nothing of G but R.
+  bool is_linear = false;         ///< Whether a projected step needs nothing of G but R.
+  bool decays_on_device = false;  ///< Whether a kernel works out the decay, and not the host.
 };
 
 extern const Rule kAdamWRule;

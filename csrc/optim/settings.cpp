@@ -178,12 +178,11 @@ void check_settings(const Settings& settings) {
                     "warmup_init=True needs relative_step=True");
 }
 
-void check_defaults(const Settings& settings) {
-  check_settings(settings);
+void check_rate_is_used(const Settings& settings) {
   TORCH_CHECK_VALUE(
       settings.method != Method::GaLoreAdafactor || !settings.relative_step || !settings.manual_lr,
       "lr must be None with relative_step=True, but it is ", to_value(settings.manual_lr),
-      "; pass relative_step=False to use it");
+      "; pass relative_step=False to use a rate or a scheduler");
 }
 
 bool is_storage_option(std::string_view name) {
@@ -210,6 +209,8 @@ void Options::serialize(torch::serialize::InputArchive& archive) {
       entry->set(loaded, value);
     }
   }
+  // Earlier releases let a group hold a rate that they did not use.
+  if (loaded.relative_step) loaded.manual_lr.reset();
   check_settings(loaded);
   settings = loaded;
 }

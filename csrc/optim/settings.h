@@ -24,8 +24,8 @@ const std::vector<const Option*>& options_of(Method method);
 /// Throws a ValueError that names the option, its value and what is allowed.
 void check_settings(const Settings& settings);
 
-/// Stricter, for a constructor's: transformers' AdafactorSchedule writes a group's unused lr.
-void check_defaults(const Settings& settings);
+/// Throws a ValueError if Adafactor has a learning rate that it would ignore.
+void check_rate_is_used(const Settings& settings);
 
 /// Whether the option says how state is stored. Loading a checkpoint leaves those as they are.
 bool is_storage_option(std::string_view name);

@@ -90,9 +90,7 @@ void unpack(std::span<const UnpackJob> jobs, const Queue& queue) {
             unpack_chunk<false>(job, packed + chunk.packed_start, chunk.kept, chunk);
           });
         }
-        float* residual = job.residual + chunk.residual_start;
-        unpack_chunk<true>(job, residual, chunk.left_out, chunk);
-        __builtin_memset(residual, 0, sizeof(float) * chunk.left_out);
+        unpack_chunk<true>(job, job.residual + chunk.residual_start, chunk.left_out, chunk);
       });
 }
 

@@ -70,12 +70,8 @@ struct UnpackTasks {
     Share share(job.mask, chunk);
     const bool adds_residual = job.residual != nullptr;
     for (int i = thread_index(); i < (adds_residual ? chunk.left_out : chunk.kept); i += kThreads) {
-      if (adds_residual) {
-        values[i] = job.residual[chunk.residual_start + i];
-        job.residual[chunk.residual_start + i] = 0;
-      } else {
-        values[i] = load_one(job.packed, chunk.packed_start + i);
-      }
+      values[i] = adds_residual ? job.residual[chunk.residual_start + i]
+                                : load_one(job.packed, chunk.packed_start + i);
     }
     __syncthreads();
     Pack<float> g{};

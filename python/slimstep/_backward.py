@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -23,6 +24,8 @@ class BackwardHandle:
         self._places: dict[int, tuple[int, int]] = {}
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
+        # For a trainer that knows when a window ends early.
+        self._ends_window: Callable[[], bool] = lambda: False
 
     @property
     def accumulation_steps(self) -> int:
@@ -40,7 +43,8 @@ class BackwardHandle:
     def remove(self) -> None:
         """Goes back to stepping in `step()`, which also applies what has been accumulated."""
         if (optimizer := self._owner()) is not None:
-            optimizer._core.stop_backward_mode()
+            with optimizer._lent() as lent:
+                optimizer._core.stop_backward_mode(*lent)
             optimizer._backward = None
             for group in optimizer.param_groups:
                 for param in group["params"]:
@@ -78,11 +82,29 @@ class BackwardHandle:
             optimizer._check_keys(group)
         members = ((param, index) for index, it in enumerate(groups) for param in it["params"])
         self._places = {id(param): (group, index) for index, (param, group) in enumerate(members)}
-        optimizer._core.begin_backward(groups, optimizer.state, self._end_backward)
+        optimizer._core.begin_backward(
+            groups, optimizer.state, self._end_backward, self._ends_window()
+        )
 
     def _end_backward(self) -> None:
         if (optimizer := self._owner()) is not None:
-            optimizer._core.end_backward(optimizer.param_groups, optimizer.state)
+            marked = optimizer._core.end_backward(optimizer.param_groups, optimizer.state)
+            if marked is not None:
+                self._guard_marker(marked)
+
+    def _guard_marker(self, marked: Tensor) -> None:
+        """In a loop without step(), the next gradient would be added to the marker."""
+        assert marked.grad is not None
+        memory = marked.grad.data
+
+        def before_accumulation(_: Tensor) -> None:
+            hook.remove()
+            with self._lock:
+                if (optimizer := self._owner()) is not None and optimizer._core.has_marker():
+                    optimizer._core.check_marker(optimizer.param_groups, optimizer.state)
+            memory.zero_()  # The optimizer may be gone.
+
+        hook = marked.register_hook(before_accumulation)  # type: ignore[no-untyped-call]
 
 
 def checked_steps(steps: object) -> int:

@@ -1,6 +1,5 @@
 """The `torch.optim.Optimizer` face that every optimizer shares."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -9,10 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from slimstep import _groups, _keys, _resharding
+from slimstep import _groups, _keys, _loading, _resharding
 from slimstep import _torch_compat as compat
 from slimstep._backward import BackwardHandle, checked_norm, checked_steps
 from slimstep._native import _C
+from slimstep._plain import make_plain
 from slimstep._shards import Groups, Shards, State, dtensors_in
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -32,8 +32,9 @@ class Optimizer(torch.optim.Optimizer):
         self._start_core()
         target_modules = keywords.pop("target_modules", None)
         defaults = self._core.defaults() | self._preset_options
+        make_plain(keywords, self._options)
         defaults |= _keys.own_keywords(type(self).__name__, keywords, self._options)
-        self._core.check_options(defaults, True)
+        self._core.check_options(defaults)
         if isinstance(params, nn.Module):
             params = _groups.param_groups(params, target_modules)
         elif target_modules is not None:
@@ -66,12 +67,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         _keys.refuse_unsupported(group)
+        _keys.translate(group, self._options, is_complete=True)
         _keys.warn_about_strays(group, self._options, self._seen_keys)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
+            make_plain(param_group, self._options)
+            _keys.translate(param_group, self._options, is_complete=False)
             self._check_keys(param_group)
-            self._core.check_options(self.defaults | param_group, False)
+            self._core.check_options(self.defaults | param_group)
             _groups.complete(param_group, self.defaults)
         super().add_param_group(param_group)
         if "param_names" in param_group:
@@ -160,11 +164,16 @@ class Optimizer(torch.optim.Optimizer):
         self._await_skip_counts()
         own = self.state
         if dtensors_in(self.param_groups) or _resharding.is_asked_by_distributed_checkpoint():
+            if own:  # A distributed checkpoint must have every key that a new optimizer asks for.
+                with self._lent() as lent:
+                    self._core.make_missing_states(*lent)
             self.state = defaultdict(dict, _resharding.exported(self))
         try:
             state_dict = super().state_dict()
         finally:
             self.state = own
+        for group in state_dict["param_groups"]:
+            make_plain(group, group.keys())
         if self._backward is not None:
             state_dict["param_groups"][0][_LAST_NORM] = self._core.last_finite_grad_norm()
         return state_dict
@@ -176,56 +185,16 @@ class Optimizer(torch.optim.Optimizer):
         pre_hooks, post_hooks = compat.load_hooks(self)
         for pre_hook in pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        groups, saved = self._match(state_dict)
         self._shards.follow_swaps(self.param_groups)
+        groups, saved = _loading.matched(self.param_groups, state_dict)
         last_norm = groups[0].pop(_LAST_NORM, 0.0)
         with self._shards.lent(groups, _resharding.imported(self, groups, saved)) as lent:
             state = self._core.converted(*lent, last_norm)
         self.state = defaultdict(dict, self._shards.by_parameter(state))
         if self._backward is not None:
             self.zero_grad()  # What is left of an unfinished window.
-        # In place, since wrappers and schedulers hold on to the groups.
-        for group, loaded in zip(self.param_groups, groups, strict=True):
-            group.update(loaded)
+        _loading.take_groups(self, groups)
+        for group in self.param_groups:
+            self._shards.remember(group)
         for post_hook in post_hooks.values():
             post_hook(self)
-
-    def _match(self, state_dict: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[Tensor, Any]]:
-        """The groups as they would be after loading, and the saved state of each parameter."""
-        if missing := {"state", "param_groups"} - state_dict.keys():
-            raise ValueError(f"this is not an optimizer's checkpoint: it lacks {sorted(missing)}")
-        if len(state_dict["param_groups"]) != len(self.param_groups):
-            raise ValueError(
-                f"the checkpoint has {len(state_dict['param_groups'])} parameter groups, "
-                f"but the optimizer has {len(self.param_groups)}; give it the same parameters or "
-                "groups as the optimizer that was saved"
-            )
-        indices = {index for group in state_dict["param_groups"] for index in group["params"]}
-        states = _resharding.with_original_keys(state_dict["state"], indices)
-        if strays := states.keys() - indices:
-            raise ValueError(
-                f"the checkpoint has state for {strays.pop()!r}, which is in none of its groups"
-            )
-        groups: list[dict[str, Any]] = []
-        saved = {}
-        for group, loaded in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            _keys.refuse_other_method(loaded)
-            names, saved_names = group.get("param_names", []), loaded.get("param_names", [])
-            if names != saved_names and sorted(names) == sorted(saved_names):
-                raise ValueError(f"group {len(groups)} has its parameters in another order")
-            if len(loaded["params"]) != len(group["params"]):
-                raise ValueError(
-                    f"group {len(groups)} has {len(loaded['params'])} parameters in the "
-                    f"checkpoint, but {len(group['params'])} in the optimizer"
-                )
-            for param, index in zip(group["params"], loaded["params"], strict=True):
-                if index in states:
-                    saved[param] = states[index]
-            options = {
-                key: copy.deepcopy(value)
-                for key, value in loaded.items()
-                if key != "params" and not _C.is_storage_option(key)
-            }
-            groups.append(group | options)
-            _keys.refuse_unsupported(groups[-1])
-        return groups, saved

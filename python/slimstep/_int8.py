@@ -1,6 +1,6 @@
 """The tensor subclass that stands in for int8 weights. Saved models name this module and class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,7 +10,8 @@ from slimstep import _torch_compat as compat
 from slimstep._native import _C
 
 aten = torch.ops.aten
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_PARTS = ["codes", "ranges", "outlier_places", "outlier_values"]
 
 _INITIALIZERS = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split)
@@ -20,12 +21,12 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @torch.library.custom_op("slimstep::dequantize", mutates_args=())
-def _dequantize(codes: Tensor, ranges: Tensor, dtype: torch.dtype) -> Tensor:
+def _dequantize(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     """An operator, so that torch.compile and fake tensors see it."""
-    return _C.Int8Matrix(codes, ranges).decoded(dtype)
+    return _C.Int8Matrix(parts).decoded(dtype)
 
 
-_dequantize.register_fake(lambda codes, ranges, dtype: codes.new_empty(codes.shape, dtype=dtype))
+_dequantize.register_fake(lambda parts, dtype: parts[0].new_empty(parts[0].shape, dtype=dtype))
 
 
 class _Encoded(Tensor):
@@ -75,53 +76,65 @@ class Int8Weight(_Encoded):
     # The weight that this is an alias of, such as its `.data`.
     _alias_of: "Int8Weight | None" = None
 
-    def __new__(cls, codes: Tensor, ranges: Tensor, dtype: torch.dtype) -> "Int8Weight":
-        self = compat.tensor_without_memory(cls, codes.shape, dtype, codes.device)
-        _C.attach_int8(self, _C.Int8Matrix(codes, ranges))
+    def __new__(cls, parts: Sequence[Tensor], dtype: torch.dtype) -> "Int8Weight":
+        self = compat.tensor_without_memory(cls, parts[0].shape, dtype, parts[0].device)
+        _C.attach_int8(self, _C.Int8Matrix(parts))
         # safetensors goes for the memory, and torch's own message would not say what to do.
         compat.explain_missing_memory(self, _NO_MEMORY)
         return self
 
-    def __init__(self, codes: Tensor, ranges: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, parts: Sequence[Tensor], dtype: torch.dtype) -> None:
         pass
 
     @classmethod
     def like(cls, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> "Int8Weight":
         """Zeros of the tensor's shape."""
-        matrix = _C.Int8Matrix.zeros(tensor.shape[0], tensor.shape[1], device)
-        return cls(matrix.codes, matrix.ranges, dtype)
+        return cls(_C.Int8Matrix.zeros(tensor.shape[0], tensor.shape[1], device).parts(), dtype)
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """The tensors that it is stored in. The next four are these, by name."""
+        return _C.int8_of(self).parts()
 
     @property
     def codes(self) -> Tensor:
-        return _C.int8_of(self).codes
+        return self.parts[0]
 
     @property
     def ranges(self) -> Tensor:
-        return _C.int8_of(self).ranges
+        return self.parts[1]
+
+    @property
+    def outlier_places(self) -> Tensor:
+        return self.parts[2]
+
+    @property
+    def outlier_values(self) -> Tensor:
+        return self.parts[3]
 
     def decoded(self) -> Tensor:
-        return cast(Tensor, _dequantize(self.codes, self.ranges, self.dtype))
+        return cast(Tensor, _dequantize(self.parts, self.dtype))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({self.decoded()}, requires_grad={self.requires_grad})"
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
-        return ["codes", "ranges"], self.dtype
+        return list(_PARTS), self.dtype
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> "Int8Weight":
-        return Int8Weight(inner["codes"], inner["ranges"], dtype)
+        return Int8Weight([inner[name] for name in _PARTS], dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_parameter = isinstance(self, nn.Parameter)
-        stored = (self.codes, self.ranges, self.dtype, is_parameter, self.requires_grad)
-        return restore, (FORMAT_VERSION, *stored)
+        return restore, self._stored(self.parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        is_parameter = isinstance(self, nn.Parameter)
-        stored = (self.codes.clone(), self.ranges.clone(), self.dtype)
-        memo[id(self)] = copy = restore(FORMAT_VERSION, *stored, is_parameter, self.requires_grad)
+        memo[id(self)] = copy = restore(*self._stored([part.clone() for part in self.parts]))
         return copy
+
+    def _stored(self, parts: list[Tensor]) -> tuple[Any, ...]:
+        kind = (self.dtype, isinstance(self, nn.Parameter), self.requires_grad)
+        return FORMAT_VERSION, *parts[:2], *kind, *parts[2:]
 
     @classmethod
     @compat.disable_dynamo
@@ -145,12 +158,11 @@ class Int8Weight(_Encoded):
         operation = func.overloadpacket
         device, dtype = kwargs.get("device") or self.device, kwargs.get("dtype") or self.dtype
         if operation in (aten.detach, aten.alias):
-            alias = Int8Weight(self.codes, self.ranges, self.dtype)
+            alias = Int8Weight(self.parts, self.dtype)
             alias._alias_of = self
             return alias
         if operation in (aten.clone, compat.TO_COPY) and dtype in _FLOATS:
-            parts = (part.to(device, copy=True) for part in (self.codes, self.ranges))
-            return Int8Weight(next(parts), next(parts), dtype)
+            return Int8Weight([part.to(device, copy=True) for part in self.parts], dtype)
         if operation is compat.TO_COPY and dtype.is_floating_point:
             raise RuntimeError(f"int8 weights cannot become {dtype}; {_DEQUANTIZE}")
         if operation is aten.empty_like and "device" in kwargs and dtype in _FLOATS:
@@ -164,8 +176,8 @@ class Int8Weight(_Encoded):
 
     def _overwrite(self, values: Tensor) -> Tensor:
         if isinstance(values, Int8Weight) and values.shape == self.shape:
-            self.codes.copy_(values.codes)
-            self.ranges.copy_(values.ranges)
+            for own, part in zip(self.parts, values.parts, strict=True):
+                (own if own.shape == part.shape else own.resize_(part.shape)).copy_(part)
         elif not self.is_meta:
             values = values.decoded() if isinstance(values, _Encoded) else values
             # Beside a gradient this may be another optimizer's step, and those are mostly smaller
@@ -186,7 +198,7 @@ def restore(
     dtype: torch.dtype,
     is_parameter: bool,
     requires_grad: bool,
-    *later: Any,
+    *outliers: Any,
 ) -> Tensor:
     """Called by `torch.load`, so its name and arguments are part of the stored format."""
     if version > FORMAT_VERSION:
@@ -194,7 +206,12 @@ def restore(
             f"these int8 weights have format version {version}, which is newer than this "
             f"slimstep's {FORMAT_VERSION}; upgrade slimstep"
         )
-    weight = Int8Weight(codes, ranges, dtype)
+    if version == 1:
+        outliers = tuple(_C.Int8Matrix.zeros(0, 0, codes.device).parts()[2:])
+    # Copied, since they change their size, which memory that is mapped from a file cannot.
+    parts = [codes, ranges, *(part.clone() for part in outliers)]
+    _C.Int8Matrix(parts).check_stored()
+    weight = Int8Weight(parts, dtype)
     if is_parameter:
         return as_parameter(weight, requires_grad)
     return weight.requires_grad_(requires_grad)

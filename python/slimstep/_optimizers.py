@@ -138,6 +138,12 @@ class GaLoreAdafactor(Optimizer):
             **options,
         )
 
+    def _check_keys(self, group: dict[str, Any]) -> None:
+        super()._check_keys(group)
+        # Schedulers wrap `step`. Only AdafactorSchedule leaves no initial_lr, and it merely logs.
+        if "step" in vars(self) and "initial_lr" not in group and group.get("relative_step"):
+            group["lr"] = None
+
     def _get_lr(self, group: dict[str, Any], state: dict[str, Any]) -> float:
         """The rate of the group's first parameter, which transformers' AdafactorSchedule logs."""
         rate: float = group["lr"]
@@ -195,6 +201,9 @@ class _EightBit(Optimizer):
         min_8bit_size: int = 4096,
         **options: Any,
     ) -> None:
+        # 32 is the default in bitsandbytes too, whose 8-bit classes take no notice of it.
+        if optim_bits != 32:
+            options["optim_bits"] = optim_bits
         super().__init__(
             params,
             lr=lr,

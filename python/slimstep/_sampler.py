@@ -12,6 +12,9 @@ from slimstep._shards import dtensors_in
 
 _STATE_KEYS = ("version", "count", "signal", "noise")
 
+#: Each model under Radius, and the ids of its parameters.
+SPARSIFIERS: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
+
 
 class AdaptiveSampler:
     """Chooses how many micro-batches each step averages, for any optimizer: enough that the noise
@@ -39,6 +42,8 @@ class AdaptiveSampler:
         trained = [param for param in dict.fromkeys(given) if param.requires_grad]
         if dtensors_in([{"params": trained}]):
             raise ValueError("AdaptiveSampler cannot take sharded parameters; it works under DDP")
+        self._ids = set(map(id, trained))
+        self._refuse_radius()
         self._test = _C.NormTest(trained, theta, min_micro_batches, max_micro_batches)
         # Weak, since the collector cannot free a cycle that runs through a tensor's hooks.
         test = weakref.proxy(self._test)
@@ -48,7 +53,15 @@ class AdaptiveSampler:
 
     def observe(self) -> None:
         """Call it after each micro-batch's backward, on every rank."""
+        self._refuse_radius()
         self._test.observe(_all_reduce if dist.is_available() and dist.is_initialized() else None)
+
+    def _refuse_radius(self) -> None:
+        if any(not self._ids.isdisjoint(ids) for ids in SPARSIFIERS.values()):
+            raise ValueError(
+                "AdaptiveSampler needs whole gradients, and Radius sends only a part of each: "
+                "leave one of the two out"
+            )
 
     def next_count(self) -> int:
         """Call it once a step. Under DDP it is each rank's count, and the same on all."""

@@ -2,11 +2,13 @@
 
 import ast
 import contextlib
+import math
 import re
 from typing import Any
 
 from torch import nn
 
+from slimstep import _keys
 from slimstep import _optimizers as ours
 from slimstep._base import Optimizer
 from slimstep._int8 import Int8Weight
@@ -28,6 +30,8 @@ _CLASSES: dict[str, type[Optimizer]] = {
     "adamw_torch_fused": ours.AdamW,
     "adamw_8bit": ours.AdamW8bit,
     "adamw_bnb_8bit": ours.AdamW8bit,
+    "paged_adamw_32bit": ours.AdamW,
+    "paged_adamw_8bit": ours.AdamW8bit,
 }
 
 
@@ -43,11 +47,30 @@ def create_optimizer(model: nn.Module, training_args: Any) -> Optimizer:
         optimizer = cls(model, **options)
     else:
         optimizer = cls(model, target_modules=_targets(training_args), **options)
+    if name.startswith("paged_"):
+        _keys.warn_of_no_paging(f"optim={name!r}")
     if name.endswith(_LAYERWISE):
-        # Trainer's own clipping comes after backward, and finds no gradients.
+        # Trainer calls clip_grad_norm_ after backward even if it only wants to log the norm.
         max_norm = training_args.max_grad_norm or 0
-        optimizer.step_in_backward(_accumulation(training_args), max_norm if max_norm > 0 else None)
+        steps = _accumulation(training_args)
+        handle = optimizer.step_in_backward(steps, max_norm if max_norm > 0 else math.inf)
+        handle._ends_window = _EndOfWindow()
     return optimizer
+
+
+class _EndOfWindow:
+    """Trainer may end an epoch on a short window, and tells accelerate before the last backward."""
+
+    def __init__(self) -> None:
+        self._was_inside = False
+
+    def __call__(self) -> bool:
+        from accelerate.state import GradientState  # type: ignore[import-untyped]
+
+        # It is also true wherever no Trainer sets it.
+        is_last = bool(GradientState().sync_gradients)
+        was_inside, self._was_inside = self._was_inside, self._was_inside or not is_last
+        return is_last and was_inside
 
 
 def optimizer_cls_and_kwargs(training_args: Any) -> tuple[Any, dict[str, Any]]:
@@ -92,7 +115,7 @@ def _layerwise_obstacle(args: Any) -> str | None:
     if args.fp16 or getattr(args, "mixed_precision", None) == "fp16":
         return "fp16, whose gradients are scaled. Set bf16=True instead"
     if args.auto_find_batch_size:
-        return "auto_find_batch_size, which repeats a backward that has changed weights. Unset it"
+        return "auto_find_batch_size, which starts again after weights have changed. Unset it"
     if args.world_size > 1 or args.deepspeed or args.fsdp:
         return "DDP, FSDP or DeepSpeed, which average gradients later. Train in one process"
     # transformers has had both names.
@@ -117,6 +140,8 @@ def _options(name: str, args: Any) -> dict[str, Any]:
         options |= {"relative_step": False, "scale_parameter": False}
     else:
         options |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if name == "paged_adamw_32bit":
+        options["state_bits"] = 32
     for entry in filter(str.strip, _OUTER_COMMA.split(args.optim_args or "")):
         key, equals, text = map(str.strip, entry.partition("="))
         if not equals:

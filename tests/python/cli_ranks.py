@@ -23,13 +23,17 @@ from slimstep.cli import checkpoint, launch, main, parallel, train
 write_data = FileSystemWriter.write_data
 
 
-def stop_in_step_3(_):
+def stop_in_step_4(record):
+    return stop_in_step_3(record, steps_before=3)
+
+
+def stop_in_step_3(_, steps_before=2):
     gradients = parallel._Parallel._gradients
 
-    def interrupted(self, windows):
-        if self.step == 2:
+    def interrupted(self, sequences):
+        if self.step == steps_before:
             signal.raise_signal(signal.SIGTERM)
-        return gradients(self, windows)
+        return gradients(self, sequences)
 
     return patch.object(parallel._Parallel, "_gradients", interrupted)
 

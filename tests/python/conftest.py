@@ -10,11 +10,10 @@ pytest.register_assert_rewrite("helpers", "cli_fixtures")
 
 from cli_fixtures import command, during_step, plan, refusal, run, scratch_folder  # noqa: E402, F401
 
-
 # Left out of `scripts/test --quick`: they start processes, compile, or trace large models.
 SLOW_FILES = {"test_distributed", "test_cli_distributed", "test_temporal_parallel"}
 SLOW_FILES |= {"test_cli_cluster", "test_cli_cluster_runs", "test_cli_plan", "test_cli_quality"}
-SLOW_FILES |= {"test_examples", "test_import", "test_machine_code"}
+SLOW_FILES |= {"test_cli_fine_tuning", "test_examples", "test_import", "test_machine_code"}
 
 
 def pytest_itemcollected(item):

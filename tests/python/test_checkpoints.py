@@ -185,3 +185,26 @@ def test_distributed_checkpoint_resumes_with_the_same_bits(device, method, tmp_p
         new_model, restart, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
     )
     assert_identical(snapshot(run(restart, 9, start=5)), snapshot(run(opt, 9, start=5)))
+
+
+@every_method
+def test_a_distributed_checkpoint_resumes_though_a_layer_has_had_no_gradient(method, tmp_path):
+    def take_steps(model, opt, steps):
+        for step in steps:
+            layers = model if step >= 3 else model[:1]
+            layers(torch.full((24,), 1.0 + step)).square().sum().backward()
+            opt.step()
+            opt.zero_grad()
+        return weights(opt)
+
+    unbroken, first, second = (
+        (it, METHODS[method](it, lr=1e-2)) for it in map(make_model, ["cpu"] * 3)
+    )
+    take_steps(*first, range(2))
+    dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=tmp_path)
+    state = dict(zip("mo", get_state_dict(*second), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
+    expected = take_steps(*unbroken, range(6))
+    for resumed_run in (first, second):
+        assert_identical(take_steps(*resumed_run, range(2, 6)), expected)

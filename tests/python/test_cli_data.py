@@ -48,16 +48,20 @@ def tokenizer_of(text, template="$A"):
     )
 
 
+def batch_of(corpus, seed, step, rows, seq_len):
+    return next(corpus.training_batches(seed, step, range(rows), rows, seq_len))
+
+
 def test_the_held_out_end_is_never_trained_on(tmp_path):
     corpus = corpus_of(tmp_path, b"a" * 90 + b"b" * 10)
     assert corpus.train.dtype == torch.uint8
-    assert corpus.training_batch(0, 0, 1000, 8).unique().tolist() == [ord("a")]
+    assert batch_of(corpus, 0, 0, 1000, 8).unique().tolist() == [ord("a")]
     assert torch.cat(list(corpus.validation_batches(4, 8, 64))).unique().tolist() == [ord("b")]
 
 
 def test_the_shortest_text_gives_one_window_of_each_kind(tmp_path):
     corpus = corpus_of(tmp_path, b"abcdef", seq_len=2)
-    assert corpus.training_batch(0, 0, 2, 2).tolist() == [list(b"abc")] * 2
+    assert batch_of(corpus, 0, 0, 2, 2).tolist() == [list(b"abc")] * 2
     assert [batch.tolist() for batch in corpus.validation_batches(2, 2, 64)] == [[list(b"def")]]
 
 
@@ -76,10 +80,10 @@ def test_runs_of_any_batch_size_validate_on_the_same_text(tmp_path):
 
 def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
     corpus = corpus_of(tmp_path, bytes(range(32, 127)))
-    batch = corpus.training_batch(1, 2, 8, 8)
-    assert not torch.equal(batch, corpus.training_batch(1, 3, 8, 8))
-    assert not torch.equal(batch, corpus.training_batch(2, 2, 8, 8))
-    assert torch.equal(batch, corpus.training_batch(1, 2, 8, 8))
+    batch = batch_of(corpus, 1, 2, 8, 8)
+    assert not torch.equal(batch, batch_of(corpus, 1, 3, 8, 8))
+    assert not torch.equal(batch, batch_of(corpus, 2, 2, 8, 8))
+    assert torch.equal(batch[2:], torch.cat([*corpus.training_batches(1, 2, range(2, 8), 3, 8)]))
 
 
 # U+2028 and U+0085 end a line for `str.splitlines`, and must not here.
@@ -138,7 +142,7 @@ def test_records_end_and_windows_start_as_the_tokenizer_has_it(tmp_path, templat
     saved = json_lines(["abc"] * 9).encode()
     corpus = corpus_of(tmp_path, saved, name="a.jsonl", encoder=Tokenized(tokenizer, 999))
     assert tokens_of(corpus) == tokenizer.convert_tokens_to_ids([*"abc", "</s>"]) * 9
-    starts = corpus.training_batch(0, 0, 20, 8) == tokenizer.bos_token_id
+    starts = batch_of(corpus, 0, 0, 20, 8) == tokenizer.bos_token_id
     assert starts.sum(0).tolist() == [20 * ("<s>" in template)] + [0] * 8
 
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from slimstep import _roles
 from slimstep.cli import launch, main, preflight, train
 from slimstep.cli.errors import CommandError
 from slimstep.cli.layout import Layout, choose
@@ -209,13 +210,16 @@ def stopped_alone(folder):
     """A checkpoint.pt of one process, from the middle of the run."""
     gradients = train.Training._gradients
 
-    def interrupted(self, windows):
+    def interrupted(self, sequences):
         if self.step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return gradients(self, windows)
+        return gradients(self, sequences)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train.Training, "_gradients", interrupted)
+        with pytest.MonkeyPatch.context() as earlier:
+            earlier.setattr(_roles, "_heads", lambda *_: set())
+            run_alone("sorted_otherwise", RUNS["apollo"], status=143)
         return run_alone("stopped_alone", f"{RUNS['apollo']} --step-in-backward", status=143)
 
 
@@ -230,6 +234,8 @@ def two_ranks(stopped_alone):
         runs[name_of("from_one", layout)] = (f"--resume {stopped_alone} {layout}", None)
     text = f"--text {Path('text.txt').absolute()}"
     runs |= {
+        "otherwise_fsdp2": ("--resume sorted_otherwise --fsdp 2", None),
+        "otherwise_fsdp2_stopped": ("--resume sorted_otherwise --fsdp 2", "stop_in_step_4"),
         "tp_to_pp": ("--resume apollo_tp2_stopped --pp 2", None),
         "pp_to_fsdp": ("--resume apollo_pp2_stopped --fsdp 2", None),
         "dense_radius": (f"{RUNS['radius']} --radius 1", None),
@@ -360,6 +366,14 @@ def test_a_run_goes_on_in_one_process_and_leaves_no_shards(two_ranks, layout, sa
     assert os.listdir(name) == ["checkpoint.pt"]
 
 
+def test_a_run_that_was_sorted_otherwise_goes_on_so_in_any_layout(two_ranks):
+    for name in (
+        "otherwise_fsdp2",
+        run_alone("otherwise_again", "--resume otherwise_fsdp2_stopped"),
+    ):
+        assert_follows(name, run_alone(f"{name}_alone", "--resume sorted_otherwise"))
+
+
 def test_8bit_state_goes_on_at_other_sizes_with_the_same_loss(three_ranks):
     expected = result(alone("8bit"))["validation_loss"]
     for name in ("8bit_to_three", run_alone("8bit_to_one", "--resume 8bit_fsdp2_stopped")):
@@ -405,7 +419,7 @@ def test_damaged_shards_are_named(two_ranks, refusal):
     shutil.copytree("apollo_fsdp2_stopped", "damaged")
     shards = Path("damaged", saved("damaged")["shards"])
     os.truncate(shards / "__1_0.distcp", 1000)
-    assert f"cannot resume from {shards}" in refusal("--resume damaged")
+    assert f"cannot resume from {shards}: __1_0" in refusal("--resume damaged")
     os.truncate(shards / ".metadata", 1000)
     assert "its index is damaged" in refusal("--resume damaged")
     shutil.rmtree(shards)
@@ -424,8 +438,8 @@ def test_radius_sends_its_share_and_counts_on_after_a_resume(two_ranks):
 def test_radius_at_density_1_follows_one_process_that_clips(two_ranks, monkeypatch):
     gradients = train.Training._gradients
 
-    def clipped(self, windows):
-        loss = gradients(self, windows)
+    def clipped(self, sequences):
+        loss = gradients(self, sequences)
         assert torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0) > 1 or self.step
         return loss
 

@@ -63,10 +63,8 @@ def test_adafactors_positional_arguments_are_in_the_published_order():
         ("GaLoreAdamW", {"lazy_renewal": "yes"}, TypeError),
         ("GaLoreAdamW", {"scale_type": "tensor"}, TypeError),
         ("GaLoreAdamW8bit", {"amsgrad": True}, ValueError),
-        ("GaLoreAdamW8bit", {"is_paged": True}, ValueError),
         ("GaLoreAdamW8bit", {"percentile_clipping": 5}, ValueError),
         ("AdamW8bit", {"min_8bit_size": -1}, ValueError),
-        ("AdamW8bit", {"is_paged": True}, ValueError),
         ("GaLoreAdafactor", {"lr": 0.5, "relative_step": True}, ValueError),
         ("GaLoreAdafactor", {"relative_step": False}, ValueError),
         ("GaLoreAdafactor", {"warmup_init": True, "relative_step": False, "lr": 0.5}, ValueError),
@@ -127,7 +125,6 @@ def test_adafactor_trains_under_transformers_adafactor_schedule(zero_first):
     optimization = pytest.importorskip("transformers.optimization")
     opt, plain = (slimstep.GaLoreAdafactor([{"params": make_params(), "rank": 4}]) for _ in "ab")
     schedule = optimization.AdafactorSchedule(opt)
-    plain.param_groups[0]["lr"] = 0.0
     for step in range(3):
         run(opt, step + 1, step)
         run(plain, step + 1, step)

@@ -81,7 +81,20 @@ def test_a_layerwise_form_takes_the_same_steps_and_logs_the_same_rates(arguments
         [row.get("learning_rate") for row in it.state.log_history] for it in (plain, layerwise)
     ]
     assert rates[0] == rates[1] and 1e-2 in rates[0]
-    assert layerwise.optimizer.optimizer.grad_norm > 0
+    norms = [
+        [row.get("grad_norm") for row in it.state.log_history[:-1]] for it in (plain, layerwise)
+    ]
+    # GaLore's sums know the norm only roughly outside their subspace. Step 3 is a short window.
+    assert norms[1] == pytest.approx(norms[0], rel=0.2 if "galore" in optim else 1e-3)
+    assert norms[1][-1] == pytest.approx(layerwise.optimizer.optimizer.grad_norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_paged_name_runs_unpaged_and_says_so(arguments, bits):
+    with pytest.warns(UserWarning, match="unpaged"):
+        args = arguments(f"paged_adamw_{bits}bit", optim_args="")
+        optimizer = slimstep.hf.create_optimizer(tiny_llama().bfloat16(), args)
+    assert optimizer.param_groups[0]["state_bits"] == bits
 
 
 def test_a_layerwise_form_follows_accelerates_own_accumulation_setting(arguments):

@@ -203,7 +203,7 @@ def test_damaged_or_newer_stored_weights_are_refused():
     with pytest.raises(ValueError, match="damaged"):
         restore(1, weight.codes, weight.ranges[:4], torch.float32, False, False)
     with pytest.raises(ValueError, match="newer"):
-        restore(2, weight.codes, weight.ranges, torch.float32, False, False, "more")
+        restore(3, weight.codes, weight.ranges, torch.float32, False, False, "more")
 
 
 def test_an_export_opens_in_transformers_as_plain_floats(tmp_path):

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import released_runs as runs
 import torch
 
+import released_runs as runs
 from helpers import change_error
 
 RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
@@ -53,6 +53,26 @@ def test_radius_goes_on(one_rank):
     runs.take_radius_steps(model, opt, runs.LATER_STEPS)
     assert change_error(runs.weights(model), saved["later"], start) < EXACT
     assert radius.bytes_sent == saved["bytes_sent"]
+
+
+@pytest.mark.parametrize("name", runs.SINCE_0_2)
+def test_a_format_of_0_2_goes_on(one_rank, name):
+    start, take_steps = runs.SINCE_0_2[name]
+    saved, first = restored(parts := start(), f"../0.2.0/{name}.pt")
+    take_steps(*parts, runs.LATER_STEPS)
+    tolerance = ROUNDED if "8" in name else EXACT
+    assert change_error(runs.weights(parts[0]), saved["later"], first) < tolerance
+
+
+def test_version_1_of_radius_is_taken_to_be_in_the_scalers_scale(one_rank):
+    parts = runs.start_scaled_radius()
+    saved, first = restored(parts, "../0.2.0/scaled-radius.pt")
+    earlier = saved["parts"][2] | {"version": 1}
+    for residual in earlier["ranks"]["0"]["residuals"].values():
+        residual *= parts[3].get_scale()
+    parts[2].load_state_dict(earlier)
+    runs.take_scaled_steps(*parts, runs.LATER_STEPS)
+    assert change_error(runs.weights(parts[0]), saved["later"], first) < EXACT
 
 
 def test_the_sampler_goes_on():

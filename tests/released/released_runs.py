@@ -60,6 +60,17 @@ def int8_network():
     return slimstep.quantize_weights(_filled(nn.Sequential(nn.Linear(300, 6), nn.Linear(6, 20))))
 
 
+def outlier_network():
+    model = _filled(nn.Sequential(nn.Linear(300, 6), nn.Linear(6, 20)))
+    model[0].weight.data[:, 7] = 2.0
+    return slimstep.quantize_weights(model)
+
+
+def start_with_outliers():
+    model = outlier_network()
+    return model, slimstep.AdamW(model, lr=1e-2, weight_decay=0.1)
+
+
 def unusual_network():
     """Layers whose roles are hard to tell."""
     model = nn.Module()
@@ -129,11 +140,15 @@ def _loss(model, seed):
     return (model(inputs) - inputs.flip(1)).square().mean()
 
 
-def start_radius():
+def start_radius(**options):
     """Needs a process group. The checkpoint holds a residual, which step 5 delivers."""
     model = DistributedDataParallel(_regression())
     opt = slimstep.AdamW(model, lr=1e-2)
-    return model, opt, slimstep.distributed.Radius(model, opt, 0.4, start_step=1, interval=3)
+    return (
+        model,
+        opt,
+        slimstep.distributed.Radius(model, opt, 0.4, start_step=1, interval=3, **options),
+    )
 
 
 def take_radius_steps(model, opt, steps):
@@ -141,6 +156,26 @@ def take_radius_steps(model, opt, steps):
         _loss(model, step).backward()
         opt.step()
         opt.zero_grad()
+
+
+def start_scaled_radius():
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=2)
+    return *start_radius(scaler=scaler), scaler
+
+
+def take_scaled_steps(model, opt, radius, scaler, steps):
+    for step in steps:
+        scaler.scale(_loss(model, step)).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+
+
+#: The formats that 0.2.0 added: how to start each run, and how to take its steps.
+SINCE_0_2 = {
+    "int8-outliers": (start_with_outliers, take_steps),
+    "scaled-radius": (start_scaled_radius, take_scaled_steps),
+}
 
 
 def start_sampler():

@@ -6,14 +6,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import released_runs as runs
 import torch
 import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer, models
 
+import released_runs as runs
 import slimstep
 
 HERE = Path(__file__).resolve().parent
@@ -33,14 +34,12 @@ def write_optimizers(folder):
 
 
 def write_radius(path):
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model, opt, radius = parts = runs.start_radius()
     runs.take_radius_steps(model, opt, runs.SAVED_STEPS)
     torch.save({"parts": [part.state_dict() for part in parts]}, path)
     runs.take_radius_steps(model, opt, runs.LATER_STEPS)
     later = {"later": runs.weights(model), "bytes_sent": radius.bytes_sent}
     torch.save(torch.load(path) | later, path)
-    dist.destroy_process_group()
 
 
 def write_sampler(path):
@@ -49,6 +48,14 @@ def write_sampler(path):
     torch.save({"parts": [part.state_dict() for part in parts]}, path)
     counts = runs.take_sampled_steps(*parts, runs.LATER_STEPS)
     torch.save(torch.load(path) | {"later": runs.weights(parts[0]), "counts": counts}, path)
+
+
+def write_parts(path, start, take_steps):
+    parts = start()
+    take_steps(*parts, runs.SAVED_STEPS)
+    torch.save({"parts": [part.state_dict() for part in parts]}, path)
+    take_steps(*parts, runs.LATER_STEPS)
+    torch.save(torch.load(path) | {"later": runs.weights(parts[0])}, path)
 
 
 def command(line, ranks=1):
@@ -113,14 +120,24 @@ def write_libtorch(folder):
     subprocess.run(["build/write_libtorch", folder], check=True)
 
 
+WRITERS = {
+    "optimizers": write_optimizers,
+    "radius.pt": write_radius,
+    "sampler.pt": write_sampler,
+    "train": write_train,
+    "temporal": write_temporal,
+    "libtorch": write_libtorch,
+} | {
+    f"{name}.pt": partial(write_parts, start=start, take_steps=take_steps)
+    for name, (start, take_steps) in runs.SINCE_0_2.items()
+}
+
 if __name__ == "__main__":
     out = Path(sys.argv[1]).resolve()
     out.mkdir()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        write_optimizers(out / "optimizers")
-        write_radius(out / "radius.pt")
-        write_sampler(out / "sampler.pt")
-        write_train(out / "train")
-        write_temporal(out / "temporal")
-        write_libtorch(out / "libtorch")
+        for name in sys.argv[2:] or WRITERS:
+            WRITERS[name](out / name)
+    dist.destroy_process_group()

@@ -4,6 +4,9 @@
 #include <torch/nn/modules/linear.h>
 
 namespace slimstep {
+namespace ops {
+struct Int8Matrix;
+}
 
 /// A linear layer whose weight is stored in int8, with no float copy. slimstep's optimizers train
 /// it.
@@ -40,12 +43,13 @@ class Int8LinearImpl : public torch::nn::Cloneable<Int8LinearImpl> {
   torch::Tensor bias;
 
  private:
-  void adopt(const torch::Tensor& codes, const torch::Tensor& ranges, const torch::Tensor& new_bias,
-             torch::Dtype dtype);
+  [[nodiscard]] ops::Int8Matrix stored() const;
+  void adopt(const ops::Int8Matrix& matrix, const torch::Tensor& new_bias, torch::Dtype dtype);
   void quantize(const torch::nn::Linear& layer);
 
   torch::nn::LinearOptions options_;
   torch::Tensor codes_, ranges_;
+  torch::Tensor outlier_places_, outlier_values_;  ///< No buffers, since their sizes change.
 };
 
 TORCH_MODULE(Int8Linear);

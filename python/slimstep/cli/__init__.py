@@ -15,7 +15,7 @@ from typing import NoReturn
 from slimstep.cli import bench, check, launch, plan, temporal, train
 from slimstep.cli.command import Outcome
 from slimstep.cli.errors import CommandError, first_line
-from slimstep.cli.formatting import note
+from slimstep.cli.formatting import Expendable, note
 from slimstep.cli.machine import is_out_of_memory
 
 _COMMANDS = {"train": train, "plan": plan, "bench": bench, "check": check, "temporal": temporal}
@@ -54,7 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         # Whatever another library prints must not end up inside the result.
-        with launch.only_rank_0_prints(), contextlib.redirect_stdout(sys.stderr):
+        with (
+            contextlib.redirect_stderr(Expendable(sys.stderr)),
+            launch.only_rank_0_prints(),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
             outcome: Outcome = _COMMANDS[args.command].run(args)
     except CommandError as error:
         launch.report_failure(f"slimstep {args.command}: {error}")

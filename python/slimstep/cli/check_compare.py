@@ -45,7 +45,8 @@ def compare(what: str, actual: Tensor, expected: Tensor, allowed: Tensor | float
 def exact(tensor: Tensor) -> Tensor:
     """A copy of the values in fp64, made without any of our kernels."""
     if isinstance(tensor, Int8Weight):
-        return reference.int8_values(tensor.codes, tensor.ranges)
+        codes, ranges, places, values = (part.cpu() for part in tensor.parts)
+        return reference.int8_values(codes, ranges).put(places, values.double(), accumulate=True)
     return tensor.detach().to("cpu", torch.float64, copy=True)
 
 

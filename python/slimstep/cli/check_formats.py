@@ -99,6 +99,7 @@ def _decode_the_basis(device: torch.device) -> None:
 def _quantize(dtype: torch.dtype, device: torch.device) -> None:
     for shape in (_SHAPE, (40, 512)):
         floats = placed(noise(shape, 0), dtype, device)
+        floats[3, 5] = 40  # An outlier, which is kept apart.
         weight = Int8Weight.like(floats, device, dtype).copy_(floats)
         assert isinstance(weight, Int8Weight)
         original, levels = exact(floats), exact(weight)

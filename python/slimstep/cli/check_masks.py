@@ -85,4 +85,3 @@ def _pack_and_unpack(dtype: torch.dtype, device: torch.device) -> None:
     dense[~is_kept] = exact(residuals())
     bucket.release_residuals()
     compare("the released gradient", torch.cat(gradients), dense, rounding(dense, packed))
-    compare("the emptied residual", residuals(), torch.zeros_like(held_back))

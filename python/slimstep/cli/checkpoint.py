@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from slimstep.cli import ranks
+from slimstep.cli import integrity, ranks
 from slimstep.cli.errors import CommandError, first_line
 from slimstep.cli.layout import Layout
 from slimstep.cli.machine import DTYPES
@@ -96,6 +96,8 @@ def load(folder_or_file: Path) -> Checkpoint:
         raise CommandError(
             f"cannot resume from {path}: its tensors are in {shards}, which is missing or not whole"
         )
+    if shards and contents.get("index_digest") not in (None, integrity.index_digest(shards)):
+        raise CommandError(f"cannot resume from {shards}: its index is damaged")
     for name, known in (("optimizer", OPTIMIZERS), ("dtype", DTYPES)):
         if (value := getattr(settings, name)) not in known:
             raise CommandError(f"{path} needs --{name} {value}, which this slimstep lacks")
@@ -107,13 +109,16 @@ def read_file(path: Path) -> object:
         path.open("rb").close()
     except OSError as error:
         raise CommandError(f"cannot resume from {path}: {first_line(error)}") from None
+    damaged = CommandError(f"{path} is cut off, damaged or not a checkpoint")
+    if not integrity.is_whole(path):
+        raise damaged
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             # Mapped, so that a run which barely fits needs no room for a second copy of itself.
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception:  # torch.load raises almost any type, by where the damage is.
-            raise CommandError(f"{path} is cut off, damaged or not a checkpoint") from None
+            raise damaged from None
 
 
 def save(training: Training, path: Path) -> None:
@@ -155,7 +160,12 @@ def _save_in_shards(training: Training, path: Path, contents: dict[str, Any]) ->
 
 def _commit(contents: dict[str, Any], path: Path) -> None:
     if "shards" in contents:
-        _sync(path.with_name(contents["shards"]))
+        shards = path.with_name(contents["shards"])
+        try:
+            contents["index_digest"] = integrity.index_digest(shards)
+        except OSError as error:
+            raise CommandError(f"cannot write {shards}: {first_line(error)}") from None
+        _sync(shards)
         _sync(path.parent)
     replace_file(contents, path)
     _sync(path.parent)
@@ -206,11 +216,11 @@ def claim(path: Path, resumed_from: Path | None) -> Iterator[None]:
     """Makes sure that this run can write `path`, and that no other run loses by it."""
     with contextlib.ExitStack() as release:
         ranks.by_first(lambda: release.enter_context(_lock(path, resumed_from)))
-        _require_shared(path.parent)
+        require_shared(path.parent)
         yield
 
 
-def _require_shared(folder: Path) -> None:
+def require_shared(folder: Path) -> None:
     """Shards on the disks of separate machines would save well, and never load."""
     with contextlib.ExitStack() as remove:
         name = ranks.by_first(
@@ -247,12 +257,3 @@ def _lock(path: Path, resumed_from: Path | None) -> Iterator[None]:
                 f"{folder} already holds a run: go on with it by --resume, or choose another --out"
             )
         yield
-
-
-def fresh_path() -> Path:
-    """Where a run without --out is saved when it is stopped: a new folder, here if possible."""
-    try:
-        folder = tempfile.mkdtemp(prefix="slimstep-run-", dir=Path.cwd())
-    except OSError:
-        folder = tempfile.mkdtemp(prefix="slimstep-run-")
-    return Path(folder) / FILE_NAME

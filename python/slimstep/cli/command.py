@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+# The kernels work in fp32.
+_LARGEST_NUMBER = 1e38
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -35,8 +38,8 @@ def non_negative_number(text: str) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of 0 or more")
+    if not 0 <= value <= _LARGEST_NUMBER:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {_LARGEST_NUMBER:g}")
     return value
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from slimstep import _C
-from slimstep._groups import is_conv1d
+from slimstep._roles import is_conv1d
 from slimstep._torch_compat import has_native_cpu_products
 
 

@@ -1,7 +1,28 @@
 """Plain-text output, for the commands that must work without rich."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any, TextIO
+
+
+class Expendable:
+    """A stream for progress, whose loss must not end a run: a closed terminal, or a broken pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def note(message: str) -> None:

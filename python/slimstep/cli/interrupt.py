@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until a step has ended, when a run can be saved."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until a step has ended, when a run can be saved."""
 
 import contextlib
 import signal
@@ -30,6 +30,8 @@ def deferred_stop() -> Iterator[StopRequest]:
     request = StopRequest()
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            # Under nohup, a closed terminal is no reason to stop.
+            hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):
                 restore.callback(signal.signal, number, signal.signal(number, request.receive))
         yield request

@@ -35,13 +35,16 @@ class Recipe:
     def default_rank(self, hidden: int) -> int | None:
         return self.rank(hidden) if callable(self.rank) else self.rank
 
-    def code(self, rank: int | None) -> str:
-        """The Python expression that builds one of our optimizers for a `model`."""
+    def code(self, rank: int | None, is_fine_tuning: bool) -> str:
+        """The Python expression that builds one of our optimizers for a `model`, and its use."""
         assert isinstance(self.build, _Ours)
         projection = {"rank": rank} if callable(self.rank) else {}
-        keywords = {"lr": self.lr, **projection, **self.build.options}
+        rates = [(self.lr, "to pre-train"), (self.fine_tuning_lr, "to fine-tune")]
+        (lr, use), (other_lr, other_use) = rates[::-1] if is_fine_tuning else rates
+        keywords = {"lr": lr, **projection, **self.build.options}
         listed = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
-        return f"slimstep.{self.build.class_name}(model, {listed})".replace("'", '"')
+        call = f"slimstep.{self.build.class_name}(model, {listed})".replace("'", '"')
+        return f"{call}  # {use}; lr={other_lr!r} {other_use}"
 
 
 def quarter_rank(hidden: int) -> int:

@@ -1,6 +1,7 @@
 """The training loop on several ranks: replicated, sharded, or in a pipeline."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
 
-import slimstep
+from slimstep import _C
+from slimstep._groups import ROLE_KEY
 from slimstep.cli import cpu_linear, ranks, sharding
 from slimstep.cli.layout import Layout
 from slimstep.cli.machine import DTYPES
@@ -40,7 +42,7 @@ def start(
 
 
 class _Parallel(Training):
-    """Every rank draws the whole batch, and learns from its own rows."""
+    """Every rank learns from its own rows of the step's batch."""
 
     def __init__(
         self,
@@ -57,22 +59,23 @@ class _Parallel(Training):
         self._rows = layout.micro_batch(settings)
         super().__init__(settings, recipe, corpus, device, source)
 
-    def _gradients(self, windows: Tensor) -> float:
-        own = windows.chunk(self.layout.data_ranks)[self._data_rank].to(self.device)
+    def _gradients(self, sequences: int) -> float:
+        each = sequences // self.layout.data_ranks
+        own = range(self._data_rank * each, (self._data_rank + 1) * each)
         return self._total(self._own_gradients(own)) / self.layout.data_ranks
 
-    def _own_gradients(self, windows: Tensor) -> Tensor:
-        losses = []
-        batches = torch.split(windows, self._rows)
-        for index, batch in enumerate(batches):
-            with self._pass(is_last=index == len(batches) - 1) as model:
+    def _own_gradients(self, sequences: range) -> Tensor:
+        total, count = torch.zeros((), device=self.device), len(sequences) // self._rows
+        for index, drawn in enumerate(self._batches(sequences, self._rows)):
+            batch = drawn.to(self.device)
+            with self._pass(is_last=index == count - 1) as model:
                 logits = model(input_ids=batch[:, :-1], use_cache=False).logits
-                loss = cross_entropy(logits, batch[:, 1:]) / len(batches)
+                loss = cross_entropy(logits, batch[:, 1:]) / count
                 del logits  # Backward needs only their softmax.
                 torch.autograd.backward(loss)
             self.batch_size.observe()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+            total += loss.detach()
+        return total
 
     def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         """Holds one forward and backward pass, and yields the module to call."""
@@ -85,7 +88,7 @@ class _Parallel(Training):
     def _mean_loss(self, batches: Iterator[Tensor]) -> float:
         windows = torch.cat(list(batches))
         # Sharded ranks must all take the same number of passes, of the same shape.
-        at_once = self.settings.batch * self.settings.accumulate
+        at_once = self.settings.batch
         padded = torch.nn.functional.pad(windows, (0, 0, 0, -len(windows) % at_once))
         targets = padded[:, 1:].clone()
         targets[len(windows) :] = _IGNORED
@@ -133,8 +136,8 @@ class _Replicated(_Parallel):
                 interval=settings.radius_interval,
             )
 
-    def _own_gradients(self, windows: Tensor) -> Tensor:
-        loss = super()._own_gradients(windows)
+    def _own_gradients(self, sequences: range) -> Tensor:
+        loss = super()._own_gradients(sequences)
         if self.radius is not None:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), _RADIUS_MAX_GRAD_NORM)
         return loss
@@ -157,11 +160,6 @@ class _Sharded(_Parallel):
 
     def _own_part(self, model: Any) -> Any:
         settings, dtype = self.settings, DTYPES[self.settings.dtype]
-        names = {param: name for name, param in model.named_parameters()}
-        groups = slimstep.param_groups(model)
-        # A one-process checkpoint knows the parameters by their places in this list.
-        self._whole_order = [names[param] for group in groups for param in group["params"]]
-        del names, groups
         self._hidden = model.get_input_embeddings().weight.shape[1]
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         if self.layout.tp == 1:  # The tiled product takes no DTensors.
@@ -188,14 +186,19 @@ class _Sharded(_Parallel):
         if missing := set(names.values()) - weights.keys():
             raise ValueError(f"it lacks {min(missing)}")
         sharding.fill(self.model, weights.items())
-        places = {name: place for place, name in enumerate(self._whole_order)}
-        saved = {group["name"]: group for group in optimizer["param_groups"]}
+        # It has no names, but the key in each parameter's state was made from one.
+        saved = {group[ROLE_KEY]: group for group in optimizer["param_groups"]}
+        roles, state = {}, {}
+        for role, group in saved.items():
+            by_key = {_C.parameter_key(group["seed"], name, 0): name for name in names.values()}
+            for entries in filter(None, map(optimizer["state"].get, group["params"])):
+                if name := by_key.get(entries["key"]):
+                    roles[name], state[name] = role, entries
+        self.sort_as_saved(roles)
         groups = [
-            saved[group["name"]] | {"params": [places[names[param]] for param in group["params"]]}
+            saved.get(group[ROLE_KEY], group) | {"params": [names[it] for it in group["params"]]}
             for group in self.optimizer.param_groups
         ]
-        own = {place for group in groups for place in group["params"]}
-        state = {place: entry for place, entry in optimizer["state"].items() if place in own}
         self.optimizer.load_state_dict({"state": state, "param_groups": groups})
 
 
@@ -225,23 +228,40 @@ class _Pipelined(_Sharded):
         self._schedule: Any = Schedule1F1B(stage, self._passes, self._stage_loss, scale_grads=False)
 
     def _stage_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.model.training:
-            return cross_entropy(logits, targets) / self._passes
-        return cross_entropy(logits, targets, "sum")
+        return cross_entropy(logits, targets) / self._passes
 
-    def _own_gradients(self, windows: Tensor) -> Tensor:
-        return self._through(self._schedule.step, windows[:, :-1].contiguous(), windows[:, 1:])
-
-    def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self._through(self._schedule.eval, inputs, targets)
-
-    def _through(self, run: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _own_gradients(self, sequences: range) -> Tensor:
         """The sum of the micro-batches' losses on the last stage, and 0 on the others."""
+        # The schedule takes all of a step's micro-batches at once.
+        windows = next(self._batches(sequences, len(sequences))).to(self.device)
         losses: list[Tensor] = []
-        run(
-            *([inputs] if self._is_first else []),
-            target=targets if self._is_last else None,
+        # Early releases of torch always keep all of the logits.
+        can_drop = "return_outputs" in inspect.signature(self._schedule.step).parameters
+        self._schedule.step(
+            *([windows[:, :-1].contiguous()] if self._is_first else []),
+            target=windows[:, 1:] if self._is_last else None,
             losses=losses,
-            return_outputs=False,
+            **({"return_outputs": False} if can_drop else {}),
         )
         return torch.stack(losses).sum().detach() if losses else torch.zeros((), device=self.device)
+
+    def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Forward alone needs no schedule, and torch 2.8's has no such mode."""
+        group, index = self._mesh.get_group("pp"), self._mesh.get_local_rank("pp")
+        total = torch.zeros((), device=self.device)
+        for tokens, wanted in zip(inputs.split(self._rows), targets.split(self._rows), strict=True):
+            received = tokens
+            if not self._is_first:
+                received = torch.empty(
+                    *tokens.shape,
+                    self._hidden,
+                    dtype=DTYPES[self.settings.dtype],
+                    device=self.device,
+                )
+                dist.recv(received, group=group, group_src=index - 1)
+            output = self.model(received)
+            if self._is_last:
+                total += cross_entropy(output, wanted, "sum")
+            else:
+                dist.send(output.contiguous(), group=group, group_dst=index + 1)
+        return total

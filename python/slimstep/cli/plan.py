@@ -227,7 +227,7 @@ def _fits(
     found = [savings.mildest_fit(predictor, setup, args.batch, memory, without) for setup in setups]
     return [
         _row(setup, predictor.predict(setup), args)
-        | {"flags": savings.flags(setup), "code": savings.code(setup)}
+        | {"flags": savings.flags(setup), "code": savings.code(setup, args.model not in PRESETS)}
         for setup in sorted(filter(None, found), key=savings.severity)
     ]
 

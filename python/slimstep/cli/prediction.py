@@ -119,5 +119,5 @@ class Predictor:
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
     if isinstance(tensor, Int8Weight):
-        return tensor.codes.nbytes + tensor.ranges.nbytes
+        return sum(part.nbytes for part in tensor.parts)
     return tensor.nbytes

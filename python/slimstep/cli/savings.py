@@ -40,14 +40,14 @@ def flags(setup: Setup) -> list[str]:
     return ["--" + name.replace("_", "-") for name in SAVINGS if getattr(setup, name)]
 
 
-def code(setup: Setup) -> list[str]:
+def code(setup: Setup, is_fine_tuning: bool) -> list[str]:
     """The lines of Python that give a user's own `model` this set-up."""
     lines = []
     if setup.int8_weights:
         lines.append("slimstep.quantize_weights(model)")
     if setup.checkpoint_activations:
         lines.append(f'model.{checkpointing_method()}({{"use_reentrant": False}})')
-    lines.append(f"opt = {OPTIMIZERS[setup.optimizer].code(setup.rank)}")
+    lines.append(f"opt = {OPTIMIZERS[setup.optimizer].code(setup.rank, is_fine_tuning)}")
     if setup.step_in_backward:
         lines.append(f"opt.step_in_backward({setup.accumulate if setup.accumulate > 1 else ''})")
     return lines

@@ -1,6 +1,7 @@
 """The tensors of a run on several ranks, through torch.distributed.checkpoint."""
 
 import contextlib
+import io
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -19,6 +21,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
+from slimstep._groups import ROLE_KEY
+from slimstep.cli import integrity, ranks
 from slimstep.cli.errors import CommandError, first_line
 from slimstep.cli.training import Training
 
@@ -32,7 +36,14 @@ def save(training: Training, folder: Path) -> None:
 
 
 def load(training: Training, folder: Path, saved_ranks: int) -> None:
-    state, stored = _state_of(training), _stored_keys(folder)
+    stored = _stored_keys(folder)
+    with ranks.failing_together():
+        if damaged := integrity.damaged_shard(folder, training.rank, training.layout.size):
+            raise CommandError(f"cannot resume from {folder}: {damaged} is cut off or damaged")
+    roles = {key: "" for key in stored if key.endswith(f".{ROLE_KEY}")}
+    _read(roles, folder, f"cannot resume from {folder}", alone=True)
+    training.sort_as_saved({".".join(key.split(".")[2:-1]): role for key, role in roles.items()})
+    state = _state_of(training)
     # An option that the checkpoint lacks keeps its value. A parameter that has had no gradient has
     # no state, though torch's trial step gave it some.
     stepped = {key.rpartition(".")[0] for key in stored if key.startswith("optimizer.state.")}
@@ -49,8 +60,7 @@ def load(training: Training, folder: Path, saved_ranks: int) -> None:
             | {"residuals": {n: torch.empty_like(r) for n, r in own["residuals"].items()}}
             for rank in range(training.rank, saved_ranks, training.layout.size)
         }
-    with _failing_as(f"cannot resume from {folder}"):
-        dcp_load(state, checkpoint_id=folder, no_dist=not dist.is_initialized())
+    _read(state, folder, f"cannot resume from {folder}", alone=not dist.is_initialized())
     set_model_state_dict(training.model, state["model"], options=StateDictOptions(strict=False))
     training.optimizer.load_state_dict(_nested(state["optimizer"], training))
     if training.radius is not None:
@@ -59,8 +69,24 @@ def load(training: Training, folder: Path, saved_ranks: int) -> None:
 
 def load_weights(whole_model: torch.nn.Module, folder: Path) -> None:
     """On this rank alone."""
-    with _failing_as(f"cannot read {folder}"):
-        dcp_load({"model": whole_model.state_dict()}, checkpoint_id=folder, no_dist=True)
+    _read({"model": whole_model.state_dict()}, folder, f"cannot read {folder}", alone=True)
+
+
+class _Reader(FileSystemReader):
+    def read_metadata(self, *args: Any, **keywords: Any) -> Any:
+        return integrity.read_index(Path(self.path))
+
+
+class _Planner(DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        torch.load(value, weights_only=True)  # Raises for what torch's own call would execute.
+        value.seek(0)
+        super().load_bytes(read_item, value)
+
+
+def _read(state: dict[str, Any], folder: Path, failure: str, alone: bool) -> None:
+    with _failing_as(failure):
+        dcp_load(state, storage_reader=_Reader(folder), planner=_Planner(), no_dist=alone)
 
 
 def _nested(flat: dict[str, Any], training: Training) -> dict[str, Any]:
@@ -79,7 +105,7 @@ def _nested(flat: dict[str, Any], training: Training) -> dict[str, Any]:
 
 def _stored_keys(folder: Path) -> set[str]:
     try:
-        return set(FileSystemReader(folder).read_metadata().state_dict_metadata)
+        return set(integrity.read_index(folder).state_dict_metadata)
     except Exception:  # Unpickling raises almost any type, by where the damage is.
         raise CommandError(f"cannot resume from {folder}: its index is damaged") from None
 

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from slimstep.cli.errors import CommandError, first_line, is_installed
 from slimstep.cli.formatting import format_table, note
 from slimstep.cli.optimizers import OPTIMIZERS
 from slimstep.cli.progress import training_progress
+from slimstep.cli.rescue import Saver
 from slimstep.temporal import Events, Model, Trainer, read_events
 from slimstep.temporal._trainer import Progress, usual_lr
 
@@ -56,10 +59,11 @@ def _run(args: argparse.Namespace, device: torch.device) -> Outcome:
 
     out = Path(args.out) / _FILE_NAME if args.out else resumed
     with checkpoint.claim(out, resumed) if out else contextlib.nullcontext():
-        rate = _fit(trainer, settings, out)
+        saver = Saver(partial(_save, trainer, settings), out, _FILE_NAME)
+        rate = _fit(trainer, settings, saver.save if out else lambda: None)
         if out and out != resumed and rate is None:
-            _save(trainer, settings, out)
-    return _outcome(trainer, rate, out)
+            saver.save()
+    return _outcome(trainer, rate, saver.spare or out)
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -95,7 +99,7 @@ def _trainer(
     return Trainer(model, events, optimizer, parallelism=parallelism, **options)
 
 
-def _fit(trainer: Trainer, settings: dict[str, Any], out: Path | None) -> float | None:
+def _fit(trainer: Trainer, settings: dict[str, Any], save: Callable[[], object]) -> float | None:
     """Returns the events a second, unless there was nothing left to train."""
     if not is_installed("rich"):
         raise CommandError(
@@ -113,8 +117,8 @@ def _fit(trainer: Trainer, settings: dict[str, Any], out: Path | None) -> float 
             best = max(trainer.validation_mrr, default=None)
             remark = "" if best is None else f"best validation MRR {best:.3f}"
             show(progress.step, loss, rate, remark)
-            if out and progress.validation_mrr is not None:
-                _save(trainer, settings, out)
+            if progress.validation_mrr is not None:
+                save()
 
         trainer.fit(epochs, follow)
     return rate

@@ -5,6 +5,7 @@ import random
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
@@ -25,11 +26,18 @@ class Corpus:
     # Takes the first place in every window, for a model that expects it there.
     start_token: int | None = None
 
-    def training_batch(self, seed: int, step: int, batch: int, seq_len: int) -> torch.Tensor:
-        """Random windows. They depend on seed and step alone, so there is no state to save."""
+    def training_batches(
+        self, seed: int, step: int, rows: range, batch: int, seq_len: int
+    ) -> Iterator[torch.Tensor]:
+        """These of a step's random windows, drawn `batch` at a time as they are needed.
+
+        They depend on seed and step alone, so there is no state to save.
+        """
         generator = random.Random(f"{seed}:{step}")
-        starts = [generator.randrange(len(self.train) - seq_len) for _ in range(batch)]
-        return self._windows(self.train, starts, seq_len)
+        starts = (generator.randrange(len(self.train) - seq_len) for _ in range(rows.stop))
+        own = islice(starts, rows.start, None)
+        while some := list(islice(own, batch)):
+            yield self._windows(self.train, some, seq_len)
 
     def validation_batches(self, batch: int, seq_len: int, most: int) -> Iterator[torch.Tensor]:
         """At most `most` windows, spread evenly, and the same for every seed and batch size."""

@@ -32,6 +32,7 @@ from slimstep.cli.layout import Layout
 from slimstep.cli.optimizers import OPTIMIZERS
 from slimstep.cli.pretrained import Pretrained, open_pretrained
 from slimstep.cli.progress import training_progress
+from slimstep.cli.rescue import Saver
 from slimstep.cli.settings import Settings
 from slimstep.cli.text import Corpus, load_corpus
 from slimstep.cli.tokens import Tokenized
@@ -43,7 +44,7 @@ from slimstep.cli.training import Training
 class _Ending:
     """How the run ended. The loop's figures are None if it had no step left to take."""
 
-    saved_to: Path | None
+    saved_to: Path | None = None
     stop_signal: int | None = None
     loss: float | None = None
     tokens_per_second: float | None = None
@@ -97,17 +98,15 @@ def run(args: argparse.Namespace) -> Outcome:
         if resumed:
             resumed.move_into(training)
         _announce(training, running_on, resumed)
-        if source and not destination:
-            note("warning: without --out, the fine-tuned model is not kept")
         ending = _train(training, destination)
         if ending.stop_signal is None:
             ending.validation_loss = training.validation_loss()
             _require_finite(ending.validation_loss, training)
         if args.plot and ranks.is_first():
             ending.plot = _draw_or_warn(Path(args.plot), training, ending.validation_loss)
-        if source and destination and ending.stop_signal is None:
-            ending.model_folder = destination.parent
-            ranks.by_first(lambda: export.write_trained(training, source, destination))
+        if source and (saved := ending.saved_to) and ending.stop_signal is None:
+            ending.model_folder = saved.parent
+            ranks.by_first(lambda: export.write_trained(training, source, saved))
         return _outcome(training, ending)
 
 
@@ -221,7 +220,10 @@ def _announce(training: Training, running_on: str, resumed: Checkpoint | None) -
 def _train(training: Training, destination: Path | None) -> _Ending:
     settings, first_step, batch_size = training.settings, training.step, training.batch_size
     first_token = batch_size.tokens
-    ending = _Ending(destination)
+    ending = _Ending()
+    saver = Saver(lambda path: checkpoint.save(training, path), destination, checkpoint.FILE_NAME)
+    # A fine-tuned model is what the run is for. A preset without --out is a trial.
+    is_kept = destination is not None or settings.is_fine_tuning
     started = last_saved = time.perf_counter()
     with deferred_stop() as stop:
         with training_progress(first_step, settings.steps) as show:
@@ -236,22 +238,22 @@ def _train(training: Training, destination: Path | None) -> _Ending:
                     stop.signal_number or 0, int(now - last_saved >= CHECKPOINT_SECONDS)
                 )
                 if signal_number:
-                    ending.saved_to = destination or ranks.by_first(checkpoint.fresh_path)
+                    is_kept = True
                     break
-                if destination and is_due:
-                    _save_or_warn(training, destination)
+                if is_kept and is_due:
+                    _save_or_warn(saver)
                     last_saved = time.perf_counter()
-        if ending.saved_to:
-            checkpoint.save(training, ending.saved_to)
+        if is_kept:
+            ending.saved_to = saver.save()
             # A signal during the last save still means "stop", so do not go on to validate.
             ending.stop_signal = ranks.largest(stop.signal_number or 0)[0] or None
     return ending
 
 
-def _save_or_warn(training: Training, destination: Path) -> None:
+def _save_or_warn(saver: Saver) -> None:
     # A disk that is full now may not be at the next try, and stopping would lose the steps anyway.
     try:
-        checkpoint.save(training, destination)
+        saver.save()
     except CommandError as error:
         note(f"warning: {error}; training goes on")
 

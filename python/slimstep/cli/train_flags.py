@@ -81,8 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=path,
         metavar="FOLDER",
         help=f"write {checkpoint.FILE_NAME} here every {CHECKPOINT_SECONDS / 60:g} minutes and at "
-        "the end, and then a fine-tuned model; without it, only a run that is stopped is saved, "
-        "in a new folder",
+        "the end, and then a fine-tuned model; without it, a fine-tuning run and a run that is "
+        "stopped are saved in a new folder",
     )
     parser.add_argument(
         "--plot", type=path, metavar="FILE", help=f"draw the loss here ({', '.join(plot.SUFFIXES)})"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from slimstep._groups import ROLE_KEY, groups_by_role
 from slimstep.cli.batch_size import BatchSize
 from slimstep.cli.layout import Layout
 from slimstep.cli.machine import DTYPES
@@ -92,6 +93,19 @@ class Training:
         if self.settings.step_in_backward:
             self.optimizer.step_in_backward(self.settings.accumulate)
 
+    def sort_as_saved(self, saved_roles: dict[str, str]) -> None:
+        """Gives the optimizer's parameters the roles that they had, by name, in a saved run."""
+        optimizer = self.optimizer
+        own = {param: it[ROLE_KEY] for it in optimizer.param_groups for param in it["params"]}
+        roles = {
+            param: saved_roles.get(name, own[param])
+            for name, param in self.model.named_parameters()
+        }
+        if roles != own:
+            optimizer.param_groups.clear()
+            for group in groups_by_role(roles):
+                optimizer.add_param_group(group)
+
     def load_whole(self, weights: dict[str, torch.Tensor], optimizer: dict[str, Any]) -> None:
         """Takes the state dicts of a run in one process."""
         self.model.load_state_dict(weights)
@@ -107,20 +121,24 @@ class Training:
             # Dropout depends on seed and step alone, as the batch does: there is no state to save.
             seed = random.Random(f"dropout:{settings.seed}:{self.step}").getrandbits(63)
             torch.manual_seed(seed + self.rank)
-            windows = self.corpus.training_batch(
-                settings.seed, self.step, self.batch_size.begin_step(self.step), settings.seq_len
-            )
-            loss = self._gradients(windows)
+            loss = self._gradients(self.batch_size.begin_step(self.step))
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.step += 1
             self.losses.append(float(loss))
             yield self.losses[-1]
 
-    def _gradients(self, windows: torch.Tensor) -> torch.Tensor | float:
-        """Takes a step's windows forward and backward, and returns their loss."""
-        batches = torch.split(windows, self.settings.batch)
-        return torch.stack([self._backward(batch, len(batches)) for batch in batches]).sum()
+    def _gradients(self, sequences: int) -> torch.Tensor | float:
+        """Takes the step's sequences forward and backward, and returns their loss."""
+        rows = self.settings.batch
+        batches = self._batches(range(sequences), rows)
+        return sum(self._backward(batch, sequences // rows) for batch in batches)
+
+    def _batches(self, sequences: range, rows: int) -> Iterator[torch.Tensor]:
+        settings = self.settings
+        return self.corpus.training_batches(
+            settings.seed, self.step, sequences, rows, settings.seq_len
+        )
 
     def _backward(self, batch: torch.Tensor, count: int) -> torch.Tensor:
         loss = self._loss(batch) / count

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,8 +15,10 @@ from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight
 from slimstep._native import _C
 from slimstep._optimizers import AdamW, AdamW8bit
+from slimstep._sampler import SPARSIFIERS
+from slimstep.distributed._watchers import Deliveries, stepping_scaler
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 if TYPE_CHECKING:
     _Bucket = Any
@@ -28,6 +31,7 @@ class Radius:
 
     The rest waits on each rank for a dense step, which chooses the share anew: the step after
     `start_step` others, and each `interval`-th after it. Steps before those are dense too.
+    A loop that has a `GradScaler` must give it as `scaler`.
     """
 
     def __init__(
@@ -35,12 +39,15 @@ class Radius:
         ddp_model: DistributedDataParallel,
         opt: torch.optim.Optimizer,
         density: float = 0.4,
-        start_step: int = 0,
-        interval: int = 200,
+        start_step: int = 200,
+        interval: int = 50,
+        scaler: GradScaler | None = None,
     ) -> None:
         # accelerate's wrapper does not forward hooks.
         opt = getattr(opt, "optimizer", opt)
         _check_arguments(ddp_model, opt, density, start_step, interval)
+        if not isinstance(scaler, GradScaler | None):
+            raise TypeError(f"scaler must be a GradScaler, but it is a {type(scaler).__name__}")
         self._optimizer = opt
         self._group = ddp_model.process_group
         # Weak, since the model's reducer holds this object where the collector cannot see it.
@@ -50,6 +57,9 @@ class Radius:
         self.bytes_sent = 0
         self._step = 0
         self._has_exchanged = False
+        self._scaler, self._deliveries = scaler, Deliveries()
+        # What the residuals are multiplied by. None stands for the scaler's scale at the next pass.
+        self._scale: float | None = 1.0
         self._by_name: dict[str, _C.SparseMask] = {}
         # By parameter, since DDP rebuilds its buckets after the first step.
         self._masks: dict[Tensor, _C.SparseMask] = {}
@@ -69,7 +79,9 @@ class Radius:
             if kept < count:
                 self._by_name[name] = self._masks[param]
         ddp_model.register_comm_hook(self, Radius._exchange)
+        opt.register_step_pre_hook(self._refuse_other_scaler)
         opt.register_step_post_hook(self._after_step)
+        SPARSIFIERS[ddp_model] = set(map(id, self._masks))
 
     def _renews_masks(self) -> bool:
         since = self._step - self._start_step
@@ -82,6 +94,8 @@ class Radius:
                 "steps, and so cannot choose the masks. Give every rank as many batches"
             )
         self._has_exchanged = True
+        if bucket.index() == 0:
+            self._follow_scale()
         dense: Tensor = bucket.buffer()
         share = 1 / self._group.size()
         if dense.is_sparse:
@@ -89,7 +103,7 @@ class Radius:
         masks = [self._masks[param] for param in bucket.parameters()]
         gradients = _C.MaskedGradients(bucket.gradients(), masks)
         if self._renews_masks():
-            gradients.release_residuals()
+            self._release_residuals(bucket)
         is_dense = self._renews_masks() or self._step < self._start_step
         if is_dense:
             sent = dense.mul_(share)
@@ -107,6 +121,33 @@ class Radius:
         work: Any = dist.all_reduce(sent, group=self._group, async_op=True)
         future: Future[Tensor] = work.get_future().then(finish)
         return future
+
+    def _follow_scale(self) -> None:
+        """The residuals are held in the scale that the gradients have."""
+        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+        if scale > 0:
+            if self._scale and self._scale != scale:
+                for mask in self._by_name.values():
+                    mask.residual.mul_(scale / self._scale)
+            self._scale = scale
+
+    def _refuse_other_scaler(self, *_: Any) -> None:
+        if stepping_scaler() not in (None, self._scaler):
+            raise RuntimeError(
+                "a GradScaler steps this optimizer, and Radius must rescale what it holds back "
+                "when the scale changes: make it with Radius(..., scaler=scaler)"
+            )
+
+    def _release_residuals(self, bucket: _Bucket) -> None:
+        """Once into each gradient, though a loop that accumulates may exchange it several times."""
+        due = {
+            param: gradient
+            for param, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True)
+            if self._masks[param].residual.numel() > 0 and param not in self._deliveries
+        }
+        if due:
+            _C.MaskedGradients([*due.values()], [self._masks[it] for it in due]).release_residuals()
+            self._deliveries.add(due)
 
     def _packed_buffer(
         self, bucket: _Bucket, masks: list[_C.SparseMask], gradients: _C.MaskedGradients
@@ -128,9 +169,12 @@ class Radius:
         if getattr(self._optimizer, "found_inf", None):
             return
         if self._renews_masks() and self._by_name:
+            # Any other residual waits for the next dense step, and so does the mask that orders it.
+            delivered = set(self._deliveries.end())
             for group in self._optimizer.param_groups:
-                for param in group["params"]:
-                    if param in self._masks and (state := self._optimizer.state.get(param)):
+                for param in filter(delivered.__contains__, group["params"]):
+                    self._masks[param].residual.zero_()
+                    if state := self._optimizer.state.get(param):
                         self._masks[param].select(_update_of(param, state, group))
             self._agree_on_masks()
         self._step += 1
@@ -149,7 +193,11 @@ class Radius:
 
     def state_dict(self) -> dict[str, Any]:
         """Each rank has its own. The keys keep them apart in `torch.distributed.checkpoint`."""
-        residuals = {name: mask.residual for name, mask in self._by_name.items()}
+        self._follow_scale()
+        residuals = {
+            name: mask.residual if self._scale == 1 else mask.residual / (self._scale or 1)
+            for name, mask in self._by_name.items()
+        }
         own = {"bytes_sent": self.bytes_sent, "residuals": residuals}
         return {
             "version": _FORMAT_VERSION,
@@ -191,6 +239,9 @@ class Radius:
                 residual.add_(entry["residuals"][name].to(residual.device), alpha=scale)
             mask.load(state_dict["masks"][name], residual)
         self._step, self.bytes_sent, self._has_exchanged = step, bytes_sent, False
+        # Version 1 stored the residuals in the scale that the run's scaler then had.
+        self._scale = None if state_dict["version"] == 1 else 1.0
+        self._deliveries.end()
 
     def _inherited(self, state_dict: Mapping[str, Any]) -> list[Any]:
         rank, saved_size = self._group.rank(), state_dict["world_size"]

@@ -63,7 +63,7 @@ void check_round_trip(Memory& memory, std::int64_t count, double density, Dtype 
   memory.run<UnpackJob>(&Backend::unpack,
                         {{to_nearest(gradient), mask.view, {}, residual.floats()}});
   EXPECT_EQ(gradient.values(), released);
-  EXPECT_EQ(residual.values(), Values(left_out.size(), 0));
+  EXPECT_EQ(residual.values(), left_out);
 }
 
 TEST_P(KernelTest, packing_and_the_residual_hold_every_element_in_order) {

@@ -1,5 +1,8 @@
+#include "csrc/optim/backward.h"
+
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/sgd.h>
 #include <torch/serialize.h>
 
@@ -25,7 +28,8 @@ TEST_P(OptimizerTest, stepping_in_backward_gives_the_ordinary_loops_weights) {
       for (int batch = 1; batch <= 5; ++batch) {
         run_backward(params, batch);
         if (batch % 2 != 0 && batch != 5) continue;
-        EXPECT_EQ(params[3].grad().defined(), !in_backward || batch == 5);
+        EXPECT_EQ(params[3].grad().defined() && !detail::is_marker(params[3].grad()),
+                  !in_backward || batch == 5);
         optimizer->step();
         optimizer->zero_grad();
       }
@@ -59,6 +63,32 @@ TEST(Backward, follows_a_moved_optimizer_and_ends_with_remove_or_the_optimizer) 
   const at::Tensor before = flattened(params);
   run_backward(params, 2);
   EXPECT_TRUE(flattened(params).equal(before));
+}
+
+TEST(Backward, step_may_be_left_out) {
+  auto final_weights = [](bool calls_step) {
+    const Tensors params = make_params();
+    AdamW optimizer(params);
+    optimizer.step_in_backward();
+    for (int batch = 0; batch < 3; ++batch) {
+      run_backward(params, batch);
+      if (calls_step) optimizer.step();
+    }
+    return flattened(params);
+  };
+  EXPECT_TRUE(final_weights(false).equal(final_weights(true)));
+}
+
+TEST(Backward, a_loop_that_clips_or_steps_twice_raises) {
+  const Tensors params = make_params();
+  AdamW optimizer(params);
+  optimizer.step_in_backward();
+  run_backward(params, 0);
+  const double norm = torch::nn::utils::clip_grad_norm_(params, 1);
+  EXPECT_NEAR(norm, optimizer.grad_norm().value_or(0), 1e-4);
+  EXPECT_MENTIONS(error_of([&] { optimizer.step(); }), "approx_max_grad_norm");
+  for (const int batch : {1, 2}) run_backward(params, batch);
+  EXPECT_MENTIONS(error_of([&] { optimizer.step(); }), "accumulation_steps");
 }
 
 torch::nn::Sequential int8_network(std::int64_t seed) {
@@ -104,6 +134,7 @@ TEST_P(OptimizerTest, int8_layers_train_in_backward_and_resume_with_the_same_bit
 
 TEST(Int8Linear, stays_int8_through_conversion_and_cloning_and_loads_a_float_layer) {
   const torch::nn::Linear floats(300, 20);
+  floats->weight.detach()[3][5] = 4;  // An outlier, which is kept apart.
   Int8Linear layer(300, 20);
   copy_through_archive(floats, layer);
   EXPECT_TRUE(layer->dequantized_weight().equal(Int8Linear(floats)->dequantized_weight()));
@@ -113,9 +144,13 @@ TEST(Int8Linear, stays_int8_through_conversion_and_cloning_and_loads_a_float_lay
   const auto twin = std::dynamic_pointer_cast<Int8LinearImpl>(layer->clone());
   twin->to(at::kBFloat16);
   EXPECT_TRUE(
-      twin->forward(input.to(at::kBFloat16)).to(at::kFloat).allclose(layer(input), 0, 3e-2));
+      twin->forward(input.to(at::kBFloat16)).to(at::kFloat).allclose(layer(input), 1e-2, 3e-2));
   EXPECT_EQ(twin->named_buffers()["codes"].scalar_type(), at::kByte);
   EXPECT_EQ(twin->weight.storage().nbytes(), 2);
+
+  Int8Linear loaded(300, 20);
+  copy_through_archive(layer, loaded);
+  EXPECT_TRUE(loaded->dequantized_weight().allclose(floats->weight, 0, 3e-4));
 
   Int8Linear narrower(200, 20);
   EXPECT_MENTIONS(error_of([&] { copy_through_archive(layer, narrower); }), "shape");

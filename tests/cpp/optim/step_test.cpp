@@ -113,7 +113,8 @@ TEST(Groups, of_a_model_project_its_layers_and_not_its_embedding_or_head) {
   EXPECT_EQ(Apollo(groups, options).memory_report().groups[0].state_bytes,
             2 * (2 * 32 * 16 + 1) * 4);
   EXPECT_EQ(param_groups(*model, options, {"u."})[0].params().size(), 1);
-  EXPECT_MENTIONS(error_of([&] { param_groups(*model, options, {"attn"}); }), "up, down");
+  EXPECT_MENTIONS(error_of([&] { param_groups(*model, options, {"attn"}); }),
+                  "up.weight, down.weight");
 }
 
 TEST(Step, runs_a_closure_with_gradients_and_obeys_a_scheduler) {

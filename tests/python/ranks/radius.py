@@ -200,7 +200,8 @@ def test_a_non_finite_gradient_stays_out_of_the_residual():
 def test_an_overflow_that_a_fused_optimizer_skips_chooses_no_masks():
     model = DistributedDataParallel(Net(**SHAPE))
     opt = torch.optim.AdamW(model.parameters(), fused=True)
-    radius, scaler = Radius(model, opt), torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler("cpu")
+    radius = Radius(model, opt, start_step=0, scaler=scaler)
     for factor in (math.inf, 1):
         inputs, targets = batch(0, **own_part())
         scaler.scale(loss_of(model(inputs), targets) * factor).backward()
@@ -211,6 +212,78 @@ def test_an_overflow_that_a_fused_optimizer_skips_chooses_no_masks():
     kept = bits_of(radius.state_dict()["masks"]["head.weight"], p)
     assert radius.state_dict()["step"] == 1
     assert (kept != largest_updates(p, opt, 0.4)).sum() < 0.02 * p.numel()
+
+
+def delivered(kind, loop, **options):
+    """The gradients of step 6, which is dense and delivers what three steps have held back."""
+    run = model, opt, _ = started(kind, **options)
+    for group in opt.param_groups:
+        group["lr"] = 0.0
+    for step in range(7):
+        opt.zero_grad()
+        inputs, targets = batch(step, **own_part())
+        loop(run, step, lambda: loss_of(model(inputs), targets))  # noqa: B023
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def plain_step(run, step, loss):
+    loss().backward()
+    run[1].step()
+
+
+@pytest.mark.parametrize("kind", ["ours", "torch"])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_residual_follows_a_grad_scalers_scale(kind, is_resumed):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+
+    def scaled_step(run, step, loss):
+        if is_resumed and step == 5:
+            saved = saved_and_loaded(run[2].state_dict())
+            scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0})
+            run[2].load_state_dict(saved)
+        scaler.scale(loss()).backward()
+        scaler.step(run[1])
+        scaler.update(scaler.get_scale() * (4 if step % 2 else 0.5))
+
+    actual = delivered(kind, scaled_step, scaler=scaler)
+    torch.testing.assert_close(actual, delivered(kind, plain_step))
+    with pytest.raises(RuntimeError, match="GradScaler.*scaler=scaler"):
+        delivered(kind, scaled_step)
+
+
+@pytest.mark.filterwarnings("ignore:.*non-finite")
+@pytest.mark.parametrize("how", ["dropped", "zeroed", "accumulated"])
+def test_a_dense_step_delivers_the_residual_once_however_often_it_is_exchanged(how):
+    def disturbed_step(run, step, loss):
+        if step == 6:
+            (loss() * (0 if how == "accumulated" else math.inf)).backward()
+            if how != "accumulated":
+                run[0].zero_grad(set_to_none=how == "dropped")
+        plain_step(run, step, loss)
+
+    torch.testing.assert_close(delivered("ours", disturbed_step), delivered("ours", plain_step))
+
+
+def test_a_parameter_that_a_dense_step_does_not_use_keeps_its_residual():
+    model = DistributedDataParallel(Net(**SHAPE), find_unused_parameters=True)
+    opt = OPTIMIZERS["ours"](model)
+    radius = Radius(model, opt, start_step=0, interval=3)
+    train(model, opt, 3, **own_part())
+    before = copy.deepcopy(radius.state_dict()["ranks"][str(dist.get_rank())]["residuals"])
+    model.module.blocks["1"].forward = lambda x: x
+    train(model, opt, 4, 3, **own_part())
+    after = radius.state_dict()["ranks"][str(dist.get_rank())]["residuals"]
+    assert after["blocks.1.up.weight"].any() and not after["blocks.0.up.weight"].any()
+    assert_identical(after["blocks.1.up.weight"], before["blocks.1.up.weight"])
+
+
+def test_the_sampler_refuses_radius_whichever_comes_first():
+    model = DistributedDataParallel(Net())
+    sampler = slimstep.AdaptiveSampler(model, theta=1)
+    Radius(model, OPTIMIZERS["ours"](model))
+    for use in (sampler.observe, lambda: slimstep.AdaptiveSampler(model.module, theta=1)):
+        with pytest.raises(ValueError, match="Radius"):
+            use()
 
 
 def test_ranks_whose_scores_differ_still_get_the_same_masks():
@@ -236,7 +309,7 @@ def test_a_bad_checkpoint_changes_nothing():
     for state, message in [
         (started(density=0.2)[2].state_dict(), "this density keeps"),
         (started(density=1)[2].state_dict(), "another model or density"),
-        (before | {"version": 2}, "upgrade slimstep"),
+        (before | {"version": 3}, "upgrade slimstep"),
         (opt.state_dict(), "not a checkpoint of Radius"),
         (cut_off, "'head.weight': its residual is for another shape"),
     ]:
