@@ -1,4 +1,4 @@
-"""A plain PyTorch loop with APOLLO-Mini, saved and resumed half way."""
+"""A plain PyTorch loop that trains from scratch with APOLLO-Mini, saved and resumed half way."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""transformers' Trainer with layer-wise APOLLO, on a small LLaMA and the bytes of a text file."""
+"""Pre-trains a small LLaMA on the bytes of a text file, with Trainer and layer-wise APOLLO."""
 
 import argparse
 from pathlib import Path
@@ -27,7 +27,7 @@ args = TrainingArguments(
     optim="apollo_adamw_layerwise",
     optim_target_modules=["attn", "mlp"],
     optim_args="rank=32",
-    learning_rate=1e-2,
+    learning_rate=1e-2,  # To fine-tune a pretrained model, use 3e-4.
     max_steps=flags.steps,
     warmup_steps=flags.steps // 10,
 )

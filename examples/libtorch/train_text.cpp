@@ -1,4 +1,5 @@
-// Trains a small transformer on the bytes of a text file. Run it again with more steps to resume.
+// Pre-trains a small transformer on the bytes of a text file. Run it again with more steps to
+// resume.
 #include <slimstep/slimstep.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/transformerlayer.h>
