@@ -1,6 +1,7 @@
 """How the ranks of a run agree. Without a process group, this process is the only rank."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,18 @@ from slimstep.cli.errors import CommandError, first_line
 from slimstep.cli.launch import Launch, on_this_rank
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def greetings_on_stderr() -> Iterator[None]:
+    """For each new group, torch 2.8's gloo prints a line to stdout, where the result belongs."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager
@@ -26,7 +39,8 @@ def joined(launch: Launch, device: torch.device) -> Iterator[None]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     store = None if launch.by_torchrun else dist.HashStore()  # type: ignore[attr-defined]
     try:
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
+        with greetings_on_stderr():
+            dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot join the other ranks: {first_line(error)}") from None
     yield

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from slimstep.cli import ranks
 from slimstep.cli.layout import Layout
 
 
@@ -53,7 +54,8 @@ def device_mesh(layout: Layout, device: torch.device) -> DeviceMesh:
     # Neighbouring ranks share a machine, and tensor parallelism needs the fastest links.
     names = ("pp", "dp", "fsdp", "tp")
     sizes = tuple(getattr(layout, name) for name in names)
-    return init_device_mesh(device.type, sizes, mesh_dim_names=names)
+    with ranks.greetings_on_stderr():
+        return init_device_mesh(device.type, sizes, mesh_dim_names=names)
 
 
 def own_part(model: Any, layout: Layout, mesh: DeviceMesh) -> Any:
@@ -70,7 +72,9 @@ def own_part(model: Any, layout: Layout, mesh: DeviceMesh) -> Any:
         # DDP takes no DTensors. With --fsdp 1 this only replicates, as DDP would.
         data_mesh = mesh["dp", "fsdp"] if layout.dp > 1 else mesh["fsdp"]
         for module in [*reversed(blocks), model]:
-            fully_shard(module, mesh=data_mesh)
+            sharded = fully_shard(module, mesh=data_mesh)
+            # Asked for an average, torch 2.8's gloo returns the sum.
+            sharded.set_force_sum_reduction_for_comms(mesh.device_type == "cpu")
     return model
 
 

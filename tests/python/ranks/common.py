@@ -77,10 +77,15 @@ def own_part(mesh=None):
     return {"part": mesh.get_local_rank(), "parts": mesh.size()}
 
 
+def shard(*modules, mesh):
+    for module in modules:
+        # Asked for an average, torch 2.8's gloo returns the sum.
+        fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
+    return modules[-1]
+
+
 def with_fsdp(model, mesh):
-    for block in model.blocks.values():
-        fully_shard(block, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    return shard(*model.blocks.values(), model, mesh=mesh)
 
 
 def with_tensor_parallelism(model, mesh):

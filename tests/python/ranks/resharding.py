@@ -75,6 +75,11 @@ def test_one_process_goes_on_sharded(meshes, method, folder):
 @pytest.mark.parametrize("method", ["mini", "galore8"])
 @pytest.mark.parametrize("option", ["full_state_dict", "flatten_optimizer_state_dict"])
 def test_other_forms_of_state_dict(meshes, method, option):
+    if (method, option) == (
+        "galore8",
+        "flatten_optimizer_state_dict",
+    ) and torch.__version__ < "2.9":
+        pytest.skip("this torch looks for the scales that decoded moments no longer have")
     options = StateDictOptions(**{option: True})
     run, resumed = (started(method, meshes[3]) for _ in range(2))
     train(*run, 5, **own_part())

@@ -5,14 +5,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from common import weights_of
+from common import shard, weights_of
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import slimstep
 from helpers import assert_identical, change_error, saved_and_loaded, tiny_llama
@@ -28,9 +27,7 @@ def prepared(args, sharded=True):
     opt.load_state_dict(opt.state_dict())
     if sharded:
         names = {p: name for name, p in model.named_parameters()}
-        mesh = init_device_mesh("cpu", (2,))
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh)
+        shard(*model.model.layers, model, mesh=init_device_mesh("cpu", (2,)))
         for group in opt.param_groups:
             group["params"] = [model.get_parameter(names[p]) for p in group["params"]]
     return model, opt, transformers.get_linear_schedule_with_warmup(opt, 3, len(TOKENS))
