@@ -249,8 +249,9 @@ class _Pipelined(_Sharded):
         """Forward alone needs no schedule, and torch 2.8's has no such mode."""
         group, index = self._mesh.get_group("pp"), self._mesh.get_local_rank("pp")
         total = torch.zeros((), device=self.device)
-        for tokens, wanted in zip(inputs.split(self._rows), targets.split(self._rows), strict=True):
-            received = tokens
+        for first in range(0, len(inputs), self._rows):
+            rows = slice(first, first + self._rows)
+            received = tokens = inputs[rows]
             if not self._is_first:
                 received = torch.empty(
                     *tokens.shape,
@@ -261,7 +262,7 @@ class _Pipelined(_Sharded):
                 dist.recv(received, group=group, group_src=index - 1)
             output = self.model(received)
             if self._is_last:
-                total += cross_entropy(output, wanted, "sum")
+                total += cross_entropy(output, targets[rows], "sum")
             else:
                 dist.send(output.contiguous(), group=group, group_dst=index + 1)
         return total
