@@ -34,6 +34,14 @@ class HungUp(io.StringIO):
         return super().write(text)
 
 
+@pytest.fixture(autouse=True)
+def without_nohup():
+    """The suite itself may have been started under it."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def test_a_closed_terminal_saves_though_nothing_more_can_be_printed(run, during_step, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := HungUp())
 
@@ -46,9 +54,8 @@ def test_a_closed_terminal_saves_though_nothing_more_can_be_printed(run, during_
     assert torch.load(result["checkpoint"])["step"] == 2
 
 
-def test_under_nohup_the_run_goes_on(run, during_step, request):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
+def test_under_nohup_the_run_goes_on(run, during_step):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     during_step(2, lambda: signal.raise_signal(signal.SIGHUP))
     assert run(*QUICK)["steps_done"] == 6
 

@@ -8,6 +8,8 @@ from slimstep.cli.layout import Layout
 
 AXES = ("dp", "fsdp", "tp", "pp")
 _FLAG_BYTES = 4
+# For the ranks to agree on whether a parameter has a gradient.
+_PRESENCE_BYTES = 2
 _NORM_TOTAL_BYTES = 8
 
 
@@ -77,7 +79,7 @@ def by_optimizer(parts: Parts, stage: Stage, layout: Layout) -> dict[str, float]
     summed: dict[str, int] = defaultdict(int)
     for shard, count in stage.shards:
         for axis, side in shard.cuts.items():
-            summed[axis] += count * _partial_sums(parts, shard, side)
+            summed[axis] += count * (_PRESENCE_BYTES + _partial_sums(parts, shard, side))
     return {axis: _all_reduce(getattr(layout, axis), summed[axis]) for axis in AXES}
 
 
