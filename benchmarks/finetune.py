@@ -16,9 +16,9 @@ import torch
 import transformers
 
 import slimstep
-from slimstep.cli.formatting import note
-from slimstep.cli.machine import peak_bytes, return_freed_memory
-from slimstep.cli.timing import state_bytes
+from slimstep.cli.bench.timing import state_bytes
+from slimstep.cli.common.formatting import note
+from slimstep.cli.common.machine import peak_bytes, return_freed_memory
 
 RATES = {"adamw": 3e-5, "galore": 5e-5, "apollo": 3e-5, "lora": 5e-4}
 BATCH_SIZE = 32

@@ -6,7 +6,7 @@ import time
 import torch
 
 from slimstep import _C
-from slimstep.cli.formatting import format_table
+from slimstep.cli.common.formatting import format_table
 
 SHAPES = [(2048, 2048)] * 4 + [(5461, 2048)] * 2 + [(2048, 5461)]
 DENSITY = 0.4

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from typing import Any
 
-from slimstep.cli.formatting import format_bytes, format_table, note
+from slimstep.cli.common.formatting import format_bytes, format_table, note
 
 TARGET = 0.1
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 from runs import Runs
-from slimstep.cli.errors import CommandError, require_train_extra
-from slimstep.cli.formatting import format_table
-from slimstep.cli.optimizers import OPTIMIZERS, Recipe, ours, quarter_rank
-from slimstep.cli.peers import PEERS
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
+from slimstep.cli.bench.peers import PEERS
+from slimstep.cli.common.errors import CommandError, require_train_extra
+from slimstep.cli.common.formatting import format_table
+from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe, ours, quarter_rank
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.text import load_corpus
 
 # The small LLaMA's matrices are too small for svd_method="auto" to choose this.
 RANDOMIZED = Recipe(ours("GaLoreAdamW", svd_method="randomized"), 1e-2, quarter_rank, "galore")

@@ -22,11 +22,11 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from slimstep.cli.formatting import format_table
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
-from slimstep.cli.training import Training, cross_entropy
+from slimstep.cli.common.formatting import format_table
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.text import load_corpus
+from slimstep.cli.train.training import Training, cross_entropy
 from slimstep.distributed import Radius
 
 METHODS = ("no exchange", "dense", "Radius", "PowerSGD", "top-k")

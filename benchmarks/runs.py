@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from slimstep.cli.errors import CommandError, is_installed
-from slimstep.cli.formatting import note
-from slimstep.cli.optimizers import Recipe
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import Corpus
-from slimstep.cli.timing import state_bytes
-from slimstep.cli.training import Training
+from slimstep.cli.bench.timing import state_bytes
+from slimstep.cli.common.errors import CommandError, is_installed
+from slimstep.cli.common.formatting import note
+from slimstep.cli.common.optimizers import Recipe
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.text import Corpus
+from slimstep.cli.train.training import Training
 
 _CURVE_POINTS = 30
 

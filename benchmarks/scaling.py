@@ -14,8 +14,8 @@ import statistics
 import subprocess
 import sys
 
-from slimstep.cli.command import whole_number
-from slimstep.cli.formatting import format_table, note
+from slimstep.cli.common.command import whole_number
+from slimstep.cli.common.formatting import format_table, note
 
 LAYOUTS = ("dp", "fsdp", "tp", "pp")
 

@@ -18,13 +18,13 @@ from pathlib import Path
 import torch
 
 from runs import Result, Runs
-from slimstep.cli.errors import CommandError, require_train_extra
-from slimstep.cli.formatting import format_bytes, format_table
-from slimstep.cli.models import MODELS, Llama
-from slimstep.cli.optimizers import OPTIMIZERS, Recipe, ours
-from slimstep.cli.plot import require_drawable
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
+from slimstep.cli.common.errors import CommandError, require_train_extra
+from slimstep.cli.common.formatting import format_bytes, format_table
+from slimstep.cli.common.models import MODELS, Llama
+from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe, ours
+from slimstep.cli.common.plot import require_drawable
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.text import load_corpus
 
 LARGER = "llama-3m"
 RECIPES = OPTIMIZERS | {"scs-adamw-pure": Recipe(ours("SCSAdamW", max_lambda=1.0), 2e-3)}

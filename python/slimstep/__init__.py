@@ -3,7 +3,8 @@
 from pathlib import Path as _Path
 
 from slimstep import distributed, hf
-from slimstep._groups import param_groups
+from slimstep._optim.grouping import param_groups
+from slimstep._optim.sampler import AdaptiveSampler
 from slimstep._optimizers import (
     AdamW,
     AdamW8bit,
@@ -17,7 +18,6 @@ from slimstep._optimizers import (
     SCSAdamW,
 )
 from slimstep._quantize import dequantize_weights, quantize_weights
-from slimstep._sampler import AdaptiveSampler
 
 __version__ = "0.2.0"
 

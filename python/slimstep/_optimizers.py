@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from slimstep._base import Optimizer, Params
+from slimstep._optim.base import Optimizer, Params
 
 
 class AdamW(Optimizer):

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from slimstep import _groups, _roles
 from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight, as_parameter
 from slimstep._native import _C
+from slimstep._optim import grouping, roles
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,11 +20,11 @@ def quantize_weights(model: Model) -> Model:
     Embeddings, the output head and whatever is tied to them stay as they are. A model on the meta
     device stays there: `to_empty` then allocates the int8 form alone, to initialise or load into.
     """
-    matrices = _groups.parameters_with_role(model, _roles.MATRICES)
+    matrices = grouping.parameters_with_role(model, roles.MATRICES)
     linear = {
         _weight_of(module)
         for module in model.modules()
-        if isinstance(module, nn.Linear) or _roles.is_conv1d(module)
+        if isinstance(module, nn.Linear) or roles.is_conv1d(module)
     }
     chosen = [param for param in matrices if param in linear]
     if not chosen:

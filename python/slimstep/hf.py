@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from slimstep import _keys
 from slimstep import _optimizers as ours
-from slimstep._base import Optimizer
 from slimstep._int8 import Int8Weight
+from slimstep._optim import foreign_keys
+from slimstep._optim.base import Optimizer
 
 __all__ = ["create_optimizer", "optimizer_cls_and_kwargs"]
 
@@ -48,7 +48,7 @@ def create_optimizer(model: nn.Module, training_args: Any) -> Optimizer:
     else:
         optimizer = cls(model, target_modules=_targets(training_args), **options)
     if name.startswith("paged_"):
-        _keys.warn_of_no_paging(f"optim={name!r}")
+        foreign_keys.warn_of_no_paging(f"optim={name!r}")
     if name.endswith(_LAYERWISE):
         # Trainer calls clip_grad_norm_ after backward even if it only wants to log the norm.
         max_norm = training_args.max_grad_norm or 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from slimstep.cli import main
-from slimstep.cli.training import Training
+from slimstep.cli.train.training import Training
 
 QUICK = ["--text", "text.txt", "--steps", "6", "--batch", "2", "--seq-len", "16"]
 SAVERS = ["--step-in-backward", "--checkpoint-activations"]

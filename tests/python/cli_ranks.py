@@ -18,7 +18,10 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint import FileSystemWriter
 
-from slimstep.cli import checkpoint, launch, main, parallel, train
+from slimstep.cli import main
+from slimstep.cli.common import launch
+from slimstep.cli.train import checkpoint, parallel
+from slimstep.cli.train import main as train
 
 write_data = FileSystemWriter.write_data
 

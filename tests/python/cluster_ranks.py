@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from slimstep.cli import parallel
-from slimstep.cli.layout import Layout, require_supported
-from slimstep.cli.models import MODELS, Llama
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
+from slimstep.cli.common.layout import Layout, require_supported
+from slimstep.cli.common.models import MODELS, Llama
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train import parallel
+from slimstep.cli.train.text import load_corpus
 
 # The small LLaMA, with a layer for each of four stages.
 DEEP = Llama(128, 344, heads=4, layers=4, vocabulary=256)

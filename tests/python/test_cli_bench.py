@@ -11,11 +11,12 @@ import torch
 
 import slimstep
 from helpers import int8_layer
-from slimstep.cli import bench as bench_command
-from slimstep.cli import bench_plot, caches, main, timing
-from slimstep.cli.allocations import Meter
-from slimstep.cli.optimizers import OPTIMIZERS, Recipe
-from slimstep.cli.peers import PEERS
+from slimstep.cli import main
+from slimstep.cli.bench import caches, chart, timing
+from slimstep.cli.bench import main as bench_command
+from slimstep.cli.bench.allocations import Meter
+from slimstep.cli.bench.peers import PEERS
+from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe
 
 TINY = ["bench", "--shapes", "tiny", "--repeats", "2"]
 TINY_ELEMENTS = 4 * 128 * 128 + 3 * 128 * 344
@@ -249,6 +250,6 @@ def test_a_plot_that_fails_late_does_not_lose_the_figures(command, monkeypatch):
         raise OSError(28, "No space left on device")
 
     pytest.importorskip("matplotlib")
-    monkeypatch.setattr(bench_plot, "figure", fill_the_disk)
+    monkeypatch.setattr(chart, "figure", fill_the_disk)
     status, out, err = command(" ".join([*TINY, "--optimizers adamw --plot bench.png"]))
     assert (status, "torch-adamw" in out, "No space left" in err) == (0, True, True)

@@ -9,10 +9,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import slimstep
 from slimstep import _C
-from slimstep._base import Optimizer
 from slimstep._int8 import Int8Weight
-from slimstep.cli import check, check_steps
-from slimstep.cli.check_compare import Case, Mismatch
+from slimstep._optim.base import Optimizer
+from slimstep.cli.check import main as check
+from slimstep.cli.check import step_cases
+from slimstep.cli.check.comparison import Case, Mismatch
 
 CASES = {case.name: case for case in check.all_cases()}
 CPU = torch.device("cpu")
@@ -96,12 +97,12 @@ def test_a_nan_is_a_mismatch_that_json_can_hold(command, only, after_steps):
     assert (status, failure["error"]) == (1, None) and "off by nan" in failure["message"]
 
 
-@pytest.mark.parametrize("method", check_steps.METHODS)
+@pytest.mark.parametrize("method", step_cases.METHODS)
 def test_a_step_that_is_a_few_percent_too_long_is_caught_in_each_format(method, spoil):
     def lengthen(_, optimizer):
         optimizer.param_groups[0]["lr"] *= 1.05
 
-    spoil(check_steps.Method, "build", lengthen)
+    spoil(step_cases.Method, "build", lengthen)
     names = [name for name in CASES if name.startswith(f"{method}, ") and name.endswith("state")]
     assert len(names) >= 4
     for name in names:

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from slimstep.cli import cluster_activations, cluster_report
-from slimstep.cli.configs import outline
-from slimstep.cli.layout import Layout, require_supported
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.settings import Settings
+from slimstep.cli.common.configs import outline
+from slimstep.cli.common.layout import Layout, require_supported
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.plan import cluster_activations, cluster_report
 
 pytest.importorskip("transformers")
 

@@ -12,7 +12,8 @@ from unittest.mock import patch
 import pytest
 
 import cluster_ranks
-from slimstep.cli import configs, main
+from slimstep.cli import main
+from slimstep.cli.common import configs
 
 pytest.importorskip("transformers")
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import slimstep
-from slimstep.cli import cpu_linear
-from slimstep.cli.errors import CommandError
-from slimstep.cli.models import MODELS, build_model
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
-from slimstep.cli.tokens import Tokenized
-from slimstep.cli.training import Training, lr_factor
+from slimstep.cli.common import cpu_linear
+from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.models import MODELS, build_model
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.text import load_corpus
+from slimstep.cli.train.tokens import Tokenized
+from slimstep.cli.train.training import Training, lr_factor
 
 
 def corpus_of(tmp_path, contents, seq_len=8, name="text.txt", **options):

@@ -15,13 +15,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from slimstep import _roles
-from slimstep.cli import launch, main, preflight, train
-from slimstep.cli.errors import CommandError
-from slimstep.cli.layout import Layout, choose
-from slimstep.cli.models import MODELS, build_model, first_weights
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.settings import Settings
+from slimstep._optim import roles
+from slimstep.cli import main
+from slimstep.cli.common import launch
+from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.layout import Layout, choose
+from slimstep.cli.common.models import MODELS, build_model, first_weights
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train import main as train
+from slimstep.cli.train import preflight
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("rich")
@@ -218,7 +221,7 @@ def stopped_alone(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train.Training, "_gradients", interrupted)
         with pytest.MonkeyPatch.context() as earlier:
-            earlier.setattr(_roles, "_heads", lambda *_: set())
+            earlier.setattr(roles, "_heads", lambda *_: set())
             run_alone("sorted_otherwise", RUNS["apollo"], status=143)
         return run_alone("stopped_alone", f"{RUNS['apollo']} --step-in-backward", status=143)
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from cli_fixtures import QUICK, SAVERS
-from slimstep.cli import main, train
-from slimstep.cli.optimizers import OPTIMIZERS
+from slimstep.cli import main
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.train import main as train
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("rich")

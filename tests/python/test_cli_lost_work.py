@@ -15,9 +15,12 @@ import torch
 
 from cli_fixtures import QUICK
 from helpers import assert_identical
-from slimstep.cli import checkpoint, integrity, main, train
-from slimstep.cli.errors import CommandError
-from slimstep.cli.text import Corpus
+from slimstep.cli import main
+from slimstep.cli.common import integrity
+from slimstep.cli.common.errors import CommandError
+from slimstep.cli.train import checkpoint
+from slimstep.cli.train import main as train
+from slimstep.cli.train.text import Corpus
 
 pytest.importorskip("transformers")
 pytest.importorskip("rich")

@@ -10,15 +10,17 @@ import torch
 
 import slimstep
 from slimstep._free_memory import free_bytes
-from slimstep.cli import activations, preflight, shortcut, train
-from slimstep.cli.configs import outline
-from slimstep.cli.errors import CommandError
-from slimstep.cli.models import MODELS, from_config
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.prediction import Predictor, Setup
-from slimstep.cli.settings import Settings
-from slimstep.cli.text import load_corpus
-from slimstep.cli.training import Training
+from slimstep.cli.common.configs import outline
+from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.models import MODELS, from_config
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.plan import activations, identical_layers
+from slimstep.cli.plan.prediction import Predictor, Setup
+from slimstep.cli.train import main as train
+from slimstep.cli.train import preflight
+from slimstep.cli.train.text import load_corpus
+from slimstep.cli.train.training import Training
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("rich")
@@ -111,7 +113,7 @@ def test_skipping_identical_layers_does_not_change_the_answer(plan, monkeypatch,
     write_config("llama", **TINY)
     flags += " --model config.json --optimizer galore --batch 1 --seq-len 16 --memory 2GB"
     quick = plan(flags)
-    monkeypatch.setattr(shortcut, "_longest_run", lambda model: [])
+    monkeypatch.setattr(identical_layers, "_longest_run", lambda model: [])
     assert quick["activations_traced"]
     assert plan(flags) == quick
 

@@ -12,9 +12,12 @@ import pytest
 import torch
 
 from cli_fixtures import QUICK, SAVERS
-from slimstep.cli import checkpoint, main, plot, train
-from slimstep.cli.optimizers import OPTIMIZERS
-from slimstep.cli.training import Training
+from slimstep.cli import main
+from slimstep.cli.common import plot
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.train import checkpoint
+from slimstep.cli.train import main as train
+from slimstep.cli.train.training import Training
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("rich")

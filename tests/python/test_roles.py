@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 
 import slimstep
 from helpers import assert_identical, run, saved_and_loaded, tiny_llama, user_warnings
-from slimstep._groups import groups_by_role
+from slimstep._optim.grouping import groups_by_role
 
 
 def roles(model, *targets):

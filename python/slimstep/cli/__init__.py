@@ -12,11 +12,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from slimstep.cli import bench, check, launch, plan, temporal, train
-from slimstep.cli.command import Outcome
-from slimstep.cli.errors import CommandError, first_line
-from slimstep.cli.formatting import Expendable, note
-from slimstep.cli.machine import is_out_of_memory
+from slimstep.cli.bench import main as bench
+from slimstep.cli.check import main as check
+from slimstep.cli.common import launch
+from slimstep.cli.common.command import Outcome
+from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.formatting import Expendable, note
+from slimstep.cli.common.machine import is_out_of_memory
+from slimstep.cli.plan import main as plan
+from slimstep.cli.temporal import main as temporal
+from slimstep.cli.train import main as train
 
 _COMMANDS = {"train": train, "plan": plan, "bench": bench, "check": check, "temporal": temporal}
 

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight
 from slimstep._native import _C
+from slimstep._optim.sampler import SPARSIFIERS
 from slimstep._optimizers import AdamW, AdamW8bit
-from slimstep._sampler import SPARSIFIERS
 from slimstep.distributed._watchers import Deliveries, stepping_scaler
 
 _FORMAT_VERSION = 2

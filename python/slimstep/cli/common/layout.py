@@ -1,0 +1,153 @@
+"""How a run is spread over its ranks, and which spreads are refused."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.launch import Launch
+from slimstep.cli.common.models import MODELS
+from slimstep.cli.common.settings import Settings
+
+RADIUS_OPTIMIZERS = ("adamw", "adamw-8bit")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each field is the flag of the same name. It changes a run's result only by rounding."""
+
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.dp * self.shards
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the model."""
+        return self.fsdp * self.tp * self.pp
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks share one batch."""
+        return self.dp * self.fsdp
+
+    def flags(self, *names: str) -> str:
+        sizes = {name: size for name, size in asdict(self).items() if name in names or not names}
+        return " ".join(f"--{name} {size}" for name, size in sizes.items() if size > 1)
+
+    def micro_batch(self, settings: Settings) -> int:
+        """Sequences in one pass on one rank. A pipeline cuts them until each stage has work."""
+        own = settings.batch // self.data_ranks
+        most = own * settings.accumulate // self.pp
+        return max(rows for rows in range(1, min(own, most) + 1) if own % rows == 0)
+
+
+def torchrun_command(size: int, arguments: Sequence[str]) -> str:
+    return shlex.join(["torchrun", "--nproc-per-node", str(size), "-m", "slimstep", *arguments])
+
+
+def require_launch(
+    given: dict[str, int], radius: bool, launch: Launch, arguments: Sequence[str]
+) -> None:
+    size = math.prod(given.values())
+    if not launch.by_torchrun and (size > 1 or radius):
+        flags = Layout(**given).flags() or "--radius"
+        command = torchrun_command(size if given else 2, arguments)
+        raise CommandError(f"{flags} needs a process for each rank, so start it as: {command}")
+
+
+def choose(given: dict[str, int], size: int, saved: Layout | None = None) -> Layout:
+    """--dp takes the ranks that the other flags leave. A resumed run keeps its layout if it can."""
+    if not given and saved and saved.size == size:
+        return saved
+    product = math.prod(given.values())
+    if size % product or ("dp" in given and product != size):
+        flags = " ".join(f"--{name} {value}" for name, value in given.items())
+        raise CommandError(
+            f"{flags} takes {product} rank{'s' * (product > 1)}, and torchrun started {size}: "
+            "--dp, --fsdp, --tp and --pp must multiply to that"
+        )
+    return Layout(**{"dp": size // product, **given})
+
+
+def require_supported(layout: Layout, settings: Settings, config: Any = None) -> None:
+    """`config` is that of a pretrained model."""
+    _require_combinable(layout, settings)
+    if settings.batch % layout.data_ranks:
+        raise CommandError(
+            f"--batch {settings.batch} does not divide among the {layout.data_ranks} ranks of "
+            f"{layout.flags('dp', 'fsdp')}: give a multiple of {layout.data_ranks}"
+        )
+    sequences = settings.batch // layout.data_ranks * settings.accumulate
+    if sequences < layout.pp:
+        raise CommandError(
+            f"--pp {layout.pp} needs {layout.pp} micro-batches, and a step gives each pipeline "
+            f"{sequences} sequence{'s' * (sequences > 1)}: raise --batch or --accumulate"
+        )
+    if layout.tp * layout.pp > 1:
+        _require_divisible_model(layout, settings.model, config)
+
+
+def _require_combinable(layout: Layout, settings: Settings) -> None:
+    if settings.radius is not None:
+        if layout.shards > 1:
+            raise CommandError(
+                f"--radius works with --dp alone, and not with {layout.flags('fsdp', 'tp', 'pp')}"
+            )
+        if settings.optimizer not in RADIUS_OPTIMIZERS:
+            raise CommandError(
+                f"--radius picks what to send by AdamW's updates: give --optimizer "
+                f"{' or '.join(RADIUS_OPTIMIZERS)}, not {settings.optimizer}"
+            )
+    if settings.adaptive_batch is not None:
+        for flags in (
+            layout.flags("fsdp", "tp", "pp"),
+            "--accumulate" * (settings.accumulate > 1),
+            "--step-in-backward" * settings.step_in_backward,
+            "--radius" * (settings.radius is not None),
+        ):
+            if flags:
+                raise CommandError(
+                    "--adaptive-batch counts the micro-batches by their whole gradients, so it "
+                    f"cannot work with {flags}"
+                )
+    if others := layout.flags() or ("--radius" if settings.radius else ""):
+        for flag, is_on in (
+            ("--int8-weights", settings.int8_weights),
+            ("--step-in-backward", settings.step_in_backward),
+        ):
+            if is_on:
+                raise CommandError(f"{flag} works in one process only, and not with {others}")
+
+
+def _require_divisible_model(layout: Layout, name: str, config: Any) -> None:
+    if config is None:
+        size = MODELS[name]
+        heads, shared_heads, wide, layers = size.heads, size.heads, size.feed_forward, size.layers
+    elif config.model_type != "llama":
+        raise CommandError(
+            f"{layout.flags('tp', 'pp')} can split only a LLaMA, and {name} is a "
+            f"{config.model_type} model: use --fsdp"
+        )
+    elif layout.pp > 1 and config.tie_word_embeddings:
+        raise CommandError(
+            f"--pp {layout.pp} would part the embedding of {name} from the head that is tied "
+            "to it: use --fsdp or --tp"
+        )
+    else:
+        heads, shared_heads = config.num_attention_heads, config.num_key_value_heads
+        wide, layers = config.intermediate_size, config.num_hidden_layers
+    for flag, parts, count, what in (
+        ("--tp", layout.tp, heads, "attention heads"),
+        ("--tp", layout.tp, shared_heads, "key-value heads"),
+        ("--tp", layout.tp, wide, "feed-forward units"),
+        ("--pp", layout.pp, layers, "layers"),
+    ):
+        if count % parts:
+            raise CommandError(f"{flag} {parts} does not divide the {count} {what} of {name}")

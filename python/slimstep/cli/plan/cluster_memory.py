@@ -1,0 +1,124 @@
+"""The memory of one device under a layout, in a step in which the SVD bases are renewed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slimstep.cli.common.layout import Layout
+from slimstep.cli.plan.cluster_activations import Activations
+from slimstep.cli.plan.cluster_parts import Shard, Stage
+from slimstep.cli.plan.cluster_traffic import Work
+
+# The optimizer takes sharded matrices in buckets of this much workspace.
+_BUCKET_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes. Each part is at its own largest, so they do not add up."""
+
+    weights: int
+    gradients: int
+    state: int
+    activations: int
+    # DDP's buckets, what FSDP gathers, Radius's residuals and the optimizer's scratch.
+    buffers: int
+    peak: int
+
+
+class _Buffers(NamedTuple):
+    """As backward goes through the loss, a stage's last layer and its first."""
+
+    at_loss: int
+    at_top: int
+    at_bottom: int
+
+
+class Device:
+    """What does not depend on the micro-batches is worked out once."""
+
+    def __init__(self, stage: Stage, layout: Layout, radius: float | None) -> None:
+        self._stage, self._layout = stage, layout
+        shards = stage.shards
+        self._state = sum(count * _state(shard) for shard, count in shards)
+        self._in_step = max(_renewal(shard) for shard, _ in shards)
+        self._largest = max(shard.bytes for shard, _ in shards)
+        self._permanent = max(_workspace(shard) for shard, _ in shards)
+        if layout.fsdp * layout.tp > 1:
+            together = sum(count * _workspace(shard) for shard, count in shards)
+            self._permanent = max(self._permanent, min(together, _BUCKET_BYTES))
+            # A bucket's partial sums are copied into one message.
+            self._in_step = max(self._in_step, self._permanent)
+        if layout.dp > 1 and layout.shards == 1:
+            self._permanent += stage.bytes
+        if radius is not None:
+            elements = sum(n * s.rows * s.cols for s, n in shards if not s.weight.is_vector)
+            # The residuals, the masks, and the packed gradients.
+            self._permanent += round(elements * (4 * (1 - radius) + 1 / 8) + radius * stage.bytes)
+
+    def memory(self, work: Work, traced: Activations) -> Memory:
+        stage, layout = self._stage, self._layout
+        own = stage.bytes
+        kept = work.rows * traced.kept // layout.pp
+        # A stage also keeps its output until that output's gradient has come back.
+        output = 0 if stage.is_last else work.rows * traced.hidden
+        # Under 1F1B a stage starts a micro-batch for each stage from itself to the last.
+        started = layout.pp - stage.index
+        others = (started - 1) * (kept + output) + 2 * output
+        in_layer = others + work.rows * traced.in_layer
+        at_loss = kept + work.rows * traced.in_loss if stage.is_last else 0
+        at_top, at_bottom = in_layer + kept, in_layer + kept // max(1, stage.layers)
+
+        buffers = self._buffers(work)
+        # torch's stages keep whole gradients until their last micro-batch.
+        gradients = own * layout.fsdp if layout.pp > 1 else own
+        earlier = gradients if work.passes > started else 0
+        moments = [
+            earlier + buffers.at_loss + at_loss,
+            earlier + buffers.at_top + at_top,
+            gradients + buffers.at_bottom + at_bottom,
+            own + self._in_step,
+        ]
+        return Memory(
+            weights=own,
+            gradients=gradients,
+            state=self._state,
+            activations=max(at_top, at_loss),
+            buffers=self._permanent + max(*buffers, self._in_step),
+            peak=own + self._state + self._permanent + max(moments),
+        )
+
+    def _buffers(self, work: Work) -> _Buffers:
+        stage, layout = self._stage, self._layout
+        layer, outside = stage.largest_layer, stage.outside_layers
+        if layout.data_ranks == 1 or layout.shards == 1:
+            # A gradient is made whole before it is added to the earlier ones.
+            passing = self._largest if work.passes > 1 else 0
+            return _Buffers(0, passing, passing)
+        if layout.pp == 1:
+            # This layer and the next, this gradient and the last one on its way out.
+            in_layer = 2 * outside + 4 * layer
+            return _Buffers(outside + layer, in_layer, in_layer)
+        # In a pipeline, the layers that backward has gathered stay until the next forward pass.
+        arriving = max(outside, 2 * layer if layout.fsdp > 1 else 0)
+        whole = stage.bytes * layout.fsdp
+        return _Buffers(outside + layer, outside + layer + arriving, whole + arriving)
+
+
+def _state(shard: Shard) -> int:
+    weight = shard.weight
+    if weight.rank:
+        own, whole = shard.channels, max(weight.rows, weight.cols)
+    else:
+        own, whole = shard.bytes, weight.bytes
+    return weight.cut_state_bytes * own // max(1, whole) + weight.repeated_state_bytes
+
+
+def _workspace(shard: Shard) -> int:
+    """R, and P unless it is a stored basis."""
+    rows = shard.channels if shard.weight.has_basis else shard.rows + shard.cols
+    return 4 * rows * shard.weight.rank
+
+
+def _renewal(shard: Shard) -> int:
+    weight = shard.weight
+    return weight.renewal_bytes + (weight.bytes if weight.has_basis and shard.cuts else 0)

@@ -1,0 +1,300 @@
+"""Predict the memory that training a model takes, on one device or on a cluster."""
+
+import argparse
+import re
+from dataclasses import asdict
+from typing import Any
+
+from slimstep.cli.common import machine
+from slimstep.cli.common.command import Outcome, path, share, whole_number
+from slimstep.cli.common.configs import PRESETS, outline
+from slimstep.cli.common.errors import CommandError, is_installed
+from slimstep.cli.common.formatting import format_bytes, format_table
+from slimstep.cli.common.layout import RADIUS_OPTIMIZERS
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.plan import cluster_floor, cluster_report, savings
+from slimstep.cli.plan.cluster import Cluster, Planner
+from slimstep.cli.plan.prediction import Prediction, Predictor, Setup
+
+# Python with torch and transformers loaded, or a CUDA context.
+RUNTIME_BYTES = 1_000_000_000
+
+_NODE_SIZE = 8
+_RADIUS_DENSITY = 0.4
+_MOST_DEVICES = 2**18
+_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_PARTS = ("weights", "gradients", "state", "activations", "scratch", "peak")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # These get no argparse default: it matters which ones were really given.
+    def count(flag: str, meaning: str) -> None:
+        parser.add_argument(flag, help=meaning, type=whole_number(1), metavar="N")
+
+    def switch(flag: str, meaning: str) -> None:
+        parser.add_argument(flag, help=meaning, action="store_true")
+
+    parser.add_argument(
+        "--model",
+        required=True,
+        type=path,
+        help=f"{', '.join(PRESETS)}; a config.json or its folder; or a name on the "
+        "Hugging Face Hub",
+    )
+    parser.add_argument(
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="say what fits in this much on each device, such as 24GB or 80GiB",
+    )
+    parser.add_argument(
+        "--optimizer",
+        "--optimizers",
+        nargs="+",
+        choices=OPTIMIZERS,
+        metavar="NAME",
+        help=f"{', '.join(OPTIMIZERS)} (default: all)",
+    )
+    parser.add_argument(
+        "--rank",
+        type=whole_number(1),
+        metavar="N",
+        help="the projection's rank (default: by optimizer and model)",
+    )
+    count(
+        "--batch",
+        f"sequences in a micro-batch (default: {Settings.batch}, or one for each of --devices)",
+    )
+    count(
+        "--accumulate",
+        f"micro-batches in a step (default: {Settings.accumulate}, but each layout for --devices "
+        "cuts --batch into as many as suit it)",
+    )
+    count("--seq-len", f"tokens in a sequence (default: {Settings.seq_len})")
+    parser.add_argument(
+        "--dtype",
+        choices=machine.DTYPES,
+        default=Settings.dtype,
+        help=f"the weights' type (default: {Settings.dtype})",
+    )
+    switch("--int8-weights", "store the linear layers' weights in int8")
+    switch("--step-in-backward", "update each weight in backward, and free its gradient")
+    switch("--checkpoint-activations", "recompute each layer in backward")
+    switch("--ddp", "for each rank of DistributedDataParallel, with its buckets")
+    parser.add_argument(
+        "--devices",
+        type=whole_number(1, _MOST_DEVICES),
+        metavar="N",
+        help="list the best layouts of train's --dp, --fsdp, --tp and --pp for this many devices",
+    )
+    count("--node-size", f"devices in a node, which --tp stays within (default: {_NODE_SIZE})")
+    parser.add_argument(
+        "--radius",
+        type=share,
+        nargs="?",
+        const=_RADIUS_DENSITY,
+        metavar="DENSITY",
+        help=f"with --devices, as in train ({_RADIUS_DENSITY} if no number is given)",
+    )
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]+)", text.lower())
+    size = int(float(match[1]) * _UNITS.get(match[2], 0)) if match else 0
+    if size == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GB, 80GiB or 900MB")
+    return size
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    if not is_installed("transformers"):
+        raise CommandError("planning needs transformers: pip install transformers")
+    _require_combinable(args)
+    may_recut = args.accumulate is None
+    args.batch = args.batch or args.devices or Settings.batch
+    args.accumulate = args.accumulate or Settings.accumulate
+    args.seq_len = args.seq_len or Settings.seq_len
+    args.optimizer = args.optimizer or (RADIUS_OPTIMIZERS if args.radius else OPTIMIZERS)
+    model = outline(args.model, args.seq_len, machine.DTYPES[args.dtype])
+    if args.checkpoint_activations and not model.supports_gradient_checkpointing:
+        raise CommandError(f"{type(model).__name__} does not support --checkpoint-activations")
+    setups = _setups(args, model)
+    outcome = (
+        _on_cluster(args, model, setups, may_recut)
+        if args.devices
+        else _on_one_device(args, model, setups)
+    )
+    if outcome.result["parameters"] < cluster_floor.LARGE_MODEL:
+        return Outcome(outcome.result | {"fewest_devices": None}, outcome.summary)
+    floor = cluster_floor.floor(model, setups, args.memory)
+    summary = f"{outcome.summary}\n\n{cluster_floor.describe(floor, args.dtype)}"
+    return Outcome(outcome.result | {"fewest_devices": floor}, summary)
+
+
+def _require_combinable(args: argparse.Namespace) -> None:
+    if args.ddp and args.step_in_backward:
+        raise CommandError(
+            "--step-in-backward cannot work with --ddp, which averages the gradients only "
+            "as backward ends"
+        )
+    if not args.devices and (args.node_size or args.radius):
+        raise CommandError(f"{'--radius' if args.radius else '--node-size'} needs --devices")
+    if args.devices and args.ddp:
+        raise CommandError("leave --ddp out: with --devices, it is the layout that has only dp")
+    if args.devices and (args.int8_weights or args.step_in_backward):
+        flag = "--int8-weights" if args.int8_weights else "--step-in-backward"
+        raise CommandError(f"{flag} works in one process only, and not with --devices")
+    others = [name for name in args.optimizer or () if name not in RADIUS_OPTIMIZERS]
+    if args.radius and others:
+        raise CommandError(f"--radius works with {' or '.join(RADIUS_OPTIMIZERS)}, not {others[0]}")
+
+
+def _on_cluster(
+    args: argparse.Namespace, model: Any, setups: list[Setup], may_recut: bool
+) -> Outcome:
+    shared = ("model", "dtype", "seq_len", "checkpoint_activations", "radius")
+    given = {key: getattr(args, key) for key in shared}
+    cluster = Cluster(args.devices, args.node_size or _NODE_SIZE)
+    settings = Settings(batch=args.batch, accumulate=args.accumulate, **given)
+    planner = Planner(model, settings, cluster, may_recut)
+    memory = args.memory and args.memory - RUNTIME_BYTES
+    entries = [
+        cluster_report.entry(setup, *planner.ranking(setup, memory), len(setups))
+        for setup in setups
+    ]
+    result = {
+        **given,
+        **asdict(cluster),
+        "sequences": args.batch * args.accumulate,
+        "parameters": sum(param.numel() for param in model.parameters()),
+        "activations_traced": planner.traced,
+        "memory_bytes": args.memory,
+        "runtime_bytes": RUNTIME_BYTES,
+        "predictions": entries,
+    }
+    return Outcome(result, cluster_report.describe(result))
+
+
+def _on_one_device(args: argparse.Namespace, model: Any, setups: list[Setup]) -> Outcome:
+    predictor = Predictor(model, args.seq_len)
+    predictions = {setup: predictor.predict(setup) for setup in setups}
+    result = {
+        **{key: getattr(args, key) for key in ("model", "dtype", "batch", "seq_len")},
+        "parameters": sum(param.numel() for param in model.parameters()),
+        "activations_traced": all(prediction.traced for prediction in predictions.values()),
+        "memory_bytes": args.memory,
+        "runtime_bytes": RUNTIME_BYTES,
+        "predictions": [_row(*entry, args) for entry in predictions.items()],
+        "fits": args.memory and _fits(predictor, list(predictions), model, args),
+    }
+    sections = [_heading(result, next(iter(predictions))), _table(result)]
+    if args.memory:
+        sections += [_against_adamw(result["predictions"]), _advice(result)]
+    return Outcome(result, "\n\n".join(filter(None, sections)))
+
+
+def _setups(args: argparse.Namespace, model: Any) -> list[Setup]:
+    hidden = model.get_input_embeddings().weight.shape[1]
+    ranks = {name: OPTIMIZERS[name].default_rank(hidden) for name in args.optimizer}
+    ranks |= {name: args.rank for name in ranks if args.rank and callable(OPTIMIZERS[name].rank)}
+    if args.rank and args.rank not in ranks.values():
+        raise CommandError(f"--rank {args.rank} does not apply to {' or '.join(ranks)}")
+    shared = {key: getattr(args, key) for key in ("accumulate", "ddp", *savings.SAVINGS)}
+    return [Setup(name, rank, **shared) for name, rank in ranks.items()]
+
+
+def _row(setup: Setup, prediction: Prediction, args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        **asdict(setup),
+        "weights_bytes": prediction.weights,
+        "gradients_bytes": prediction.gradients,
+        "state_bytes": prediction.state,
+        "activations_bytes": prediction.activations_per_sequence * args.batch,
+        "scratch_bytes": prediction.scratch,
+        "peak_bytes": prediction.peak(args.batch),
+        "largest_batch": args.memory and prediction.largest_batch(args.memory - RUNTIME_BYTES),
+    }
+
+
+def _fits(
+    predictor: Predictor, setups: list[Setup], model: Any, args: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """Each optimizer's mildest set-up that fits, the least drastic first."""
+    without = ["step_in_backward", "int8_weights"] if args.ddp else []
+    if not model.supports_gradient_checkpointing:
+        without.append("checkpoint_activations")
+    memory = args.memory - RUNTIME_BYTES
+    found = [savings.mildest_fit(predictor, setup, args.batch, memory, without) for setup in setups]
+    return [
+        _row(setup, predictor.predict(setup), args)
+        | {"flags": savings.flags(setup), "code": savings.code(setup, args.model not in PRESETS)}
+        for setup in sorted(filter(None, found), key=savings.severity)
+    ]
+
+
+def _heading(result: dict[str, Any], setup: Setup) -> str:
+    flags = savings.flags(setup) + ["--ddp"] * setup.ddp
+    if setup.accumulate > 1:
+        flags.append(f"--accumulate {setup.accumulate}")
+    lines = [
+        f"Predicted memory for {result['model']}: {result['parameters']:,} {result['dtype']} "
+        f"parameters, batches of {result['batch']} x {result['seq_len']} tokens",
+        flags and f"With {' '.join(flags)}",
+        "The parts are not all held at once, so the peak is below their sum.",
+        not result["activations_traced"]
+        and "This model cannot be traced: its activations are a rough guess, from a LLaMA's.",
+    ]
+    return "\n".join(line for line in lines if isinstance(line, str))
+
+
+def _table(result: dict[str, Any]) -> str:
+    header = ["optimizer", "rank", *_PARTS] + ["largest batch"] * bool(result["memory_bytes"])
+    rows = [
+        [
+            row["optimizer"],
+            str(row["rank"] or "-"),
+            *(format_bytes(row[f"{part}_bytes"]) for part in _PARTS),
+            str(row["largest_batch"] or "none"),
+        ][: len(header)]
+        for row in result["predictions"]
+    ]
+    return format_table([header, *rows])
+
+
+def _against_adamw(rows: list[dict[str, Any]]) -> str:
+    adamw = next((row for row in rows if row["optimizer"] == "adamw"), None)
+    best = min(rows, key=lambda row: (-row["largest_batch"], row["peak_bytes"]))
+    if adamw is None or best["largest_batch"] <= adamw["largest_batch"]:
+        return ""
+    batch, adamw_batch = best["largest_batch"], adamw["largest_batch"]
+    comparison = (
+        f"{batch / adamw_batch:.1f} times adamw's {adamw_batch}"
+        if adamw_batch
+        else "where adamw has room for none"
+    )
+    freed = format_bytes(adamw["state_bytes"] - best["state_bytes"])
+    return (
+        f"{best['optimizer']} has {freed} less state than adamw. "
+        f"That allows a batch of {batch}, {comparison}."
+    )
+
+
+def _advice(result: dict[str, Any]) -> str:
+    memory = f"{format_bytes(result['memory_bytes'])}, less {format_bytes(RUNTIME_BYTES)} for torch"
+    if not result["fits"]:
+        levers = ["--dtype bf16"] * (result["dtype"] == "fp32")
+        levers += ["a smaller --batch"] * (result["batch"] > 1)
+        levers += ["a shorter --seq-len", "a smaller model", "several --devices"]
+        return f"Nothing fits in {memory}. Try {' or '.join(levers)}."
+    lines = [f"What fits in {memory}, the least drastic first:"]
+    for row in result["fits"]:
+        lines.append(
+            f"\n{' '.join([row['optimizer'], *row['flags']])}: "
+            f"{format_bytes(row['peak_bytes'])}, largest batch {row['largest_batch']}"
+        )
+        lines += [f"    {line}" for line in row["code"]]
+    fitting = {row["optimizer"] for row in result["fits"]}
+    if rest := [r["optimizer"] for r in result["predictions"] if r["optimizer"] not in fitting]:
+        lines.append(f"\nNo set-up fits for {', '.join(rest)}.")
+    return "\n".join(lines)

@@ -1,0 +1,259 @@
+"""A training run on disk: one file of tensors and plain values, which torch.load opens.
+
+A run on several ranks keeps its tensors in a folder of shards, which that file names.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slimstep.cli.common import integrity, ranks
+from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.machine import DTYPES
+from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.cli.common.settings import Settings
+from slimstep.cli.train.training import Training
+
+FILE_NAME = "checkpoint.pt"
+# A run in one process still writes format 1, which holds the tensors itself.
+FORMAT_VERSION = 2
+CHECKPOINT_SECONDS = 300.0
+_SHARDS_NAME = re.compile(r".*-\d+-[0-9a-f]{8}\.shards")
+# A file that names shards holds little else than 4 bytes for each step's loss.
+_LARGEST_INDEX = 256 << 20
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    settings: Settings
+    step: int
+    text_digest: str
+    states: dict[str, Any]
+    losses: list[float]
+    layout: Layout
+    # Holds the tensors, if `states` does not.
+    shards: Path | None
+
+    def move_into(self, training: Training) -> None:
+        """Gives the tensors up, so that the run does not hold a second copy of its weights."""
+        with ranks.failing_together():
+            try:
+                if self.shards is None:
+                    training.load_whole(self.states.pop("model"), self.states.pop("optimizer"))
+                else:
+                    from slimstep.cli.train import shard_files
+
+                    shard_files.load(training, self.shards, self.layout.size)
+                training.batch_size.load_state_dict(self.states.pop("batch_size"))
+            except (KeyError, RuntimeError, TypeError, ValueError) as error:
+                raise CommandError(f"cannot resume from {self.path}: {first_line(error)}") from None
+        training.step, training.losses = self.step, self.losses
+
+
+def load(folder_or_file: Path) -> Checkpoint:
+    path = folder_or_file / FILE_NAME if os.path.isdir(folder_or_file) else folder_or_file
+    contents = read_file(path)
+    foreign = CommandError(f"{path} is not a checkpoint of slimstep train")
+    if not isinstance(contents, dict) or not isinstance(contents.get("format_version"), int):
+        raise foreign
+    if contents["format_version"] > FORMAT_VERSION:
+        raise CommandError(
+            f"{path} has format {contents['format_version']}, and this slimstep reads up to "
+            f"{FORMAT_VERSION}: upgrade slimstep"
+        )
+    try:
+        settings = Settings(**contents["settings"])
+        if contents["format_version"] == 1:
+            states = {name: contents[name] for name in ("model", "optimizer")}
+            layout, shards = Layout(), None
+        else:
+            states = {}
+            layout, shards = Layout(**contents["layout"]), path.with_name(contents["shards"])
+        tokens = contents["step"] * settings.accumulate * settings.batch * settings.seq_len
+        states["batch_size"] = contents.get("batch_size", {"tokens": tokens, "sampler": None})
+        step, losses, digest = (
+            contents["step"],
+            contents["losses"].tolist(),
+            contents["text_digest"],
+        )
+        checkpoint = Checkpoint(path, settings, step, digest, states, losses, layout, shards)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise foreign from None
+    if shards and not (shards / ".metadata").is_file():
+        raise CommandError(
+            f"cannot resume from {path}: its tensors are in {shards}, which is missing or not whole"
+        )
+    if shards and contents.get("index_digest") not in (None, integrity.index_digest(shards)):
+        raise CommandError(f"cannot resume from {shards}: its index is damaged")
+    for name, known in (("optimizer", OPTIMIZERS), ("dtype", DTYPES)):
+        if (value := getattr(settings, name)) not in known:
+            raise CommandError(f"{path} needs --{name} {value}, which this slimstep lacks")
+    return checkpoint
+
+
+def read_file(path: Path) -> object:
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise CommandError(f"cannot resume from {path}: {first_line(error)}") from None
+    damaged = CommandError(f"{path} is cut off, damaged or not a checkpoint")
+    if not integrity.is_whole(path):
+        raise damaged
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            # Mapped, so that a run which barely fits needs no room for a second copy of itself.
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception:  # torch.load raises almost any type, by where the damage is.
+            raise damaged from None
+
+
+def save(training: Training, path: Path) -> None:
+    """Replaces `path` in one move: a crash leaves the previous checkpoint whole."""
+    settings = asdict(training.settings)
+    contents = {
+        "step": training.step,
+        "losses": torch.tensor(training.losses),
+        "batch_size": training.batch_size.state_dict(),
+        "text_digest": training.corpus.digest,
+    }
+    if training.layout.size > 1 or training.radius is not None:
+        _save_in_shards(training, path, contents | {"settings": settings})
+        return
+    contents |= {
+        "format_version": 1,
+        "settings": {name: it for name, it in settings.items() if not name.startswith("radius")},
+        "model": training.model.state_dict(),
+        "optimizer": training.optimizer.state_dict(),
+    }
+    _commit(contents, path)
+
+
+def _save_in_shards(training: Training, path: Path, contents: dict[str, Any]) -> None:
+    """Into a new folder, which counts only once every rank is done and `path` names it."""
+    from slimstep.cli.train import shard_files
+
+    ranks.by_first(lambda: _remove_unnamed_shards(path.parent))
+    name = ranks.by_first(lambda: f"{path.stem}-{training.step}-{secrets.token_hex(4)}.shards")
+    contents |= {"format_version": 2, "layout": asdict(training.layout), "shards": name}
+    try:
+        shard_files.save(training, path.with_name(name))
+        ranks.by_first(lambda: _commit(contents, path))
+    except CommandError:
+        if ranks.is_first():
+            shutil.rmtree(path.with_name(name), ignore_errors=True)
+        raise
+
+
+def _commit(contents: dict[str, Any], path: Path) -> None:
+    if "shards" in contents:
+        shards = path.with_name(contents["shards"])
+        try:
+            contents["index_digest"] = integrity.index_digest(shards)
+        except OSError as error:
+            raise CommandError(f"cannot write {shards}: {first_line(error)}") from None
+        _sync(shards)
+        _sync(path.parent)
+    replace_file(contents, path)
+    _sync(path.parent)
+    _remove_unnamed_shards(path.parent)
+
+
+def _sync(folder: Path) -> None:
+    """So that after a power cut, no later change is on the disk without the earlier ones."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as close:  # Not all file systems can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        close.callback(os.close, descriptor)
+        os.fsync(descriptor)
+
+
+def _remove_unnamed_shards(parent: Path) -> None:
+    """Those of replaced checkpoints and of saves that were cut short, but not those of copies."""
+    unnamed = {it for it in parent.glob("*.shards") if _SHARDS_NAME.fullmatch(it.name)}
+    try:
+        for file in parent.iterdir() if unnamed else ():
+            if file.is_file() and file.stat().st_size < _LARGEST_INDEX:
+                stored = file.read_bytes()
+                unnamed = {it for it in unnamed if it.name.encode() not in stored}
+    except OSError:
+        return  # A file that cannot be read may name any of them.
+    for folder in unnamed:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def replace_file(contents: dict[str, Any], path: Path) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        # torch reports a full disk as a RuntimeError of its own, raised over the real one.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CommandError(f"cannot write {path}: {first_line(cause)}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def claim(path: Path, resumed_from: Path | None) -> Iterator[None]:
+    """Makes sure that this run can write `path`, and that no other run loses by it."""
+    with contextlib.ExitStack() as release:
+        ranks.by_first(lambda: release.enter_context(_lock(path, resumed_from)))
+        require_shared(path.parent)
+        yield
+
+
+def require_shared(folder: Path) -> None:
+    """Shards on the disks of separate machines would save well, and never load."""
+    with contextlib.ExitStack() as remove:
+        name = ranks.by_first(
+            lambda: Path(remove.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
+        )
+        with ranks.failing_together():
+            if not (folder / name).exists():
+                raise CommandError(f"{folder} must be on a file system that all ranks share")
+
+
+@contextlib.contextmanager
+def _lock(path: Path, resumed_from: Path | None) -> Iterator[None]:
+    folder = path.parent
+    with contextlib.ExitStack() as release:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            descriptor = os.open(folder, os.O_RDONLY)
+        except FileExistsError:
+            raise CommandError(f"--out {folder} is a file, and must be a folder") from None
+        except OSError as error:
+            raise CommandError(
+                f"cannot write to {folder}: {first_line(error)}; choose another --out"
+            ) from None
+        release.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CommandError(f"another run is using {folder}: choose another --out") from None
+        except OSError:
+            pass  # Some network file systems have no locks, which is no reason not to train.
+        if path.exists() and not (resumed_from and path.samefile(resumed_from)):
+            raise CommandError(
+                f"{folder} already holds a run: go on with it by --resume, or choose another --out"
+            )
+        yield
