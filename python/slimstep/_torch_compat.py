@@ -1,6 +1,6 @@
 """Every private name of torch that slimstep uses, so that a new torch breaks one file at most.
 
-tests/python/test_torch_compat.py tries each, and finds any that is used elsewhere.
+tests/python/package/test_torch_compat.py tries each, and finds any that is used elsewhere.
 """
 
 from collections.abc import Callable, Sequence

@@ -13,7 +13,7 @@ import study
 
 pytest.importorskip("transformers")
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "quality.py"
+SCRIPT = Path(__file__).parents[4] / "benchmarks" / "quality.py"
 
 
 def test_the_benchmark_goes_on_where_it_stopped(tmp_path, monkeypatch, capsys):

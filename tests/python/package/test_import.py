@@ -21,7 +21,7 @@ for method, rule in [("adamw", reference.AdamW), ("sketch", reference.Apollo)]:
 
 
 def run_python(code, **environment):
-    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
     command = [sys.executable, "-c", prelude + code]
     return subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=120

@@ -10,7 +10,7 @@ import torch
 import released_runs as runs
 from helpers import change_error
 
-RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
+RELEASE = Path(__file__).parents[2] / "released" / "0.1.0"
 # Other kernels may round a few elements of a narrow format the other way.
 EXACT, ROUNDED = 1e-3, 2e-2
 

@@ -27,7 +27,7 @@ def test_on_ranks(file, ranks, tmp_path):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = ["-m", "pytest", "-xq", "-p", "no:cacheprovider", HERE / "ranks" / f"{file}.py"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    variables |= {"SHARED_FOLDER": str(tmp_path), "PYTHONPATH": str(HERE)}
+    variables |= {"SHARED_FOLDER": str(tmp_path), "PYTHONPATH": str(HERE.parent)}
     done = subprocess.run(
         torchrun + command, env=os.environ | variables, capture_output=True, text=True, timeout=900
     )

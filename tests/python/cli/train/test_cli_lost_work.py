@@ -25,7 +25,7 @@ from slimstep.cli.train.text import Corpus
 pytest.importorskip("transformers")
 pytest.importorskip("rich")
 pytestmark = pytest.mark.usefixtures("scratch_folder")
-RELEASE = Path(__file__).parents[1] / "released" / "0.1.0"
+RELEASE = Path(__file__).parents[3] / "released" / "0.1.0"
 
 
 class HungUp(io.StringIO):
