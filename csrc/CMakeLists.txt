@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB services CONFIGURE_DEPENDS ops/*.cpp temporal/*.cpp)
-file(GLOB optimizers CONFIGURE_DEPENDS optim/*.cpp)
+file(GLOB services CONFIGURE_DEPENDS ops/*.cpp formats/*.cpp radius/*.cpp temporal/*.cpp)
+file(GLOB optimizers CONFIGURE_DEPENDS engine/*.cpp methods/*.cpp projections/*.cpp
+     sharding/*.cpp sampler/*.cpp libtorch/*.cpp)
 add_library(slimstep SHARED ${optimizers} ${services})
 add_library(slimstep::slimstep ALIAS slimstep)
 target_include_directories(slimstep PUBLIC include)

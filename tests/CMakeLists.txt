@@ -28,8 +28,8 @@ add_suite(kernels slimstep_kernels)
 target_precompile_headers(kernels_tests PRIVATE <gtest/gtest.h> <random>)
 
 if(SLIMSTEP_TORCH)
-  add_suite(optim slimstep slimstep_kernels)
-  set_target_properties(optim_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  add_suite(csrc slimstep slimstep_kernels)
+  set_target_properties(csrc_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 if(SLIMSTEP_BENCHMARKS)

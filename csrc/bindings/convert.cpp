@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "csrc/optim/settings.h"
+#include "csrc/engine/options.h"
 
 namespace slimstep::bindings {
 namespace {

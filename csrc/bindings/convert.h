@@ -3,7 +3,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "csrc/optim/state.h"
+#include "csrc/engine/state.h"
 
 namespace slimstep::bindings {
 

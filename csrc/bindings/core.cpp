@@ -3,9 +3,9 @@
 #include <slimstep/slimstep.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "csrc/optim/engine.h"
-#include "csrc/optim/settings.h"
-#include "csrc/optim/storage.h"
+#include "csrc/engine/engine.h"
+#include "csrc/engine/options.h"
+#include "csrc/engine/storage.h"
 
 namespace slimstep::bindings {
 namespace {

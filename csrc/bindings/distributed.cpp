@@ -4,10 +4,10 @@
 #include <pybind11/stl.h>
 
 #include "csrc/bindings/translated.h"
-#include "csrc/ops/sparse_mask.h"
-#include "csrc/optim/engine.h"
-#include "csrc/optim/resharding.h"
-#include "csrc/optim/storage.h"
+#include "csrc/engine/engine.h"
+#include "csrc/engine/storage.h"
+#include "csrc/radius/sparse_mask.h"
+#include "csrc/sharding/resharding.h"
 
 namespace slimstep::bindings {
 namespace {

@@ -5,13 +5,13 @@
 #include "csrc/bindings/distributed.h"
 #include "csrc/bindings/temporal.h"
 #include "csrc/bindings/translated.h"
-#include "csrc/ops/int8.h"
-#include "csrc/ops/linear.h"
+#include "csrc/engine/engine.h"
+#include "csrc/engine/options.h"
+#include "csrc/engine/regrouping.h"
+#include "csrc/formats/int8.h"
+#include "csrc/formats/linear.h"
 #include "csrc/ops/trial.h"
-#include "csrc/optim/engine.h"
-#include "csrc/optim/norm_test.h"
-#include "csrc/optim/regrouping.h"
-#include "csrc/optim/settings.h"
+#include "csrc/sampler/batch_estimator.h"
 
 namespace slimstep::bindings {
 namespace {
@@ -106,28 +106,28 @@ void bind_int8(py::module_& module) {
                  &ops::linear));
 }
 
-void bind_norm_test(py::module_& module) {
-  using detail::NormTest;
+void bind_batch_estimator(py::module_& module) {
+  using detail::BatchEstimator;
   using Count = std::int64_t;
   using Tensors = std::vector<at::Tensor>;
-  py::class_<NormTest>(module, "NormTest")
+  py::class_<BatchEstimator>(module, "BatchEstimator")
       .def(py::init(translated<const Tensors&, double, Count, Count>(
-          [](const auto&... args) { return std::make_unique<NormTest>(args...); })))
-      .def("add", translated<NormTest&, const std::optional<at::Tensor>&>(
-                      [](NormTest& self, const auto& gradient) {
+          [](const auto&... args) { return std::make_unique<BatchEstimator>(args...); })))
+      .def("add", translated<BatchEstimator&, const std::optional<at::Tensor>&>(
+                      [](BatchEstimator& self, const auto& gradient) {
                         self.add(gradient.value_or(at::Tensor()));
                       }))
-      .def("observe", translated<NormTest&, const std::function<void(const at::Tensor&)>&>(
-                          std::mem_fn(&NormTest::observe)))
-      .def("next_count", &NormTest::next_count)
-      .def("critical_count", &NormTest::critical_count)
+      .def("observe", translated<BatchEstimator&, const std::function<void(const at::Tensor&)>&>(
+                          std::mem_fn(&BatchEstimator::observe)))
+      .def("next_count", &BatchEstimator::next_count)
+      .def("critical_count", &BatchEstimator::critical_count)
       .def("state",
-           [](const NormTest& self) {
+           [](const BatchEstimator& self) {
              const auto [version, count, signal, noise] = self.state();
              return std::tuple(version, count, signal, noise);
            })
-      .def("load", translated<NormTest&, Count, Count, double, double>(
-                       [](NormTest& self, auto... fields) { self.load({fields...}); }));
+      .def("load", translated<BatchEstimator&, Count, Count, double, double>(
+                       [](BatchEstimator& self, auto... fields) { self.load({fields...}); }));
 }
 
 void bind_regrouping(py::module_& module) {
@@ -170,7 +170,7 @@ PYBIND11_MODULE(_C, module) {
   bind_core(module);
   bind_regrouping(module);
   bind_int8(module);
-  bind_norm_test(module);
+  bind_batch_estimator(module);
   bind_temporal(module);
   module.attr("DEFAULT_RANK") = detail::kDefaultRank;
   module.def("cpu_kernels", [] { return kernels::cpu_backend().name; });

@@ -9,7 +9,7 @@
 
 namespace slimstep {
 namespace detail {
-class NormTest;
+class BatchEstimator;
 }
 
 /// Chooses how many micro-batches each step averages, for any optimizer: enough that the noise in
@@ -40,7 +40,7 @@ class AdaptiveSampler {
   void load(torch::serialize::InputArchive& archive);
 
  private:
-  std::shared_ptr<detail::NormTest> test_;
+  std::shared_ptr<detail::BatchEstimator> test_;
 };
 
 // For `torch::save` and `torch::load`.

@@ -44,7 +44,7 @@ class AdaptiveSampler:
             raise ValueError("AdaptiveSampler cannot take sharded parameters; it works under DDP")
         self._ids = set(map(id, trained))
         self._refuse_radius()
-        self._test = _C.NormTest(trained, theta, min_micro_batches, max_micro_batches)
+        self._test = _C.BatchEstimator(trained, theta, min_micro_batches, max_micro_batches)
         # Weak, since the collector cannot free a cycle that runs through a tensor's hooks.
         test = weakref.proxy(self._test)
         for param in trained:

@@ -1,0 +1,85 @@
+// Stepping during backward: counts micro-batches, clips, and frees each gradient once it is used.
+// Whoever owns the hooks calls `begin_backward` at a pass's first gradient, and `take` at each.
+#pragma once
+
+#include <slimstep/optimizer.h>
+
+#include "csrc/engine/marker.h"
+
+namespace slimstep::detail {
+
+class BackwardMode {
+ public:
+  void start(const Optimizer& optimizer, std::int64_t accumulation_steps,
+             std::optional<double> max_norm);
+
+  /// What has been accumulated stays for the next `step()`.
+  void stop(const Optimizer& optimizer);
+
+  /// Identifies the current `start`, so that a handle to an earlier one does nothing. 0 if off.
+  [[nodiscard]] std::int64_t ticket() const { return is_on_ ? starts_ : 0; }
+
+  [[nodiscard]] std::int64_t accumulation_steps() const { return accumulation_steps_; }
+  void set_accumulation_steps(std::int64_t steps);
+
+  [[nodiscard]] bool is_in_backward() const { return !pass_.expired(); }
+
+  /// Arranges for `at_end`, which must call `end_backward`, to run when this pass is over.
+  void begin_backward(const Optimizer& optimizer, std::function<void()> at_end,
+                      bool ends_window = false);
+  void take(Optimizer& optimizer, const Parameter& param);
+
+  /// Returns the parameter that it has left a marker on, if any. The caller must then call
+  /// `check_marker` before autograd adds to that parameter's gradient.
+  std::optional<at::Tensor> end_backward(Optimizer& optimizer);
+
+  /// Takes the marker back, and throws if the loop has clipped it in vain.
+  void check_marker(const Optimizer& optimizer);
+  [[nodiscard]] bool has_marker() const { return marker_.is_out(); }
+
+  /// The optimizer's `step()`: checks what the loop has done, and ends an unfinished window.
+  void step(Optimizer& optimizer);
+
+  /// The optimizer's `zero_grad()`. Throws if windows are only ever dropped.
+  void drop_window(const Optimizer& optimizer);
+
+  /// Forgets everything of the steps so far.
+  void restart();
+
+  /// The last step's global norm, and the last finite one: fp64 scalars, or undefined.
+  at::Tensor norm, finite_norm;
+
+ private:
+  /// Ends the step, with whatever gradients are still held. Returns the parameters that it reached.
+  std::vector<Parameter> finish(Optimizer& optimizer);
+  void notice_cleared_gradients(const Optimizer& optimizer, std::int64_t new_gradients);
+  void apply(Optimizer& optimizer, std::vector<Parameter> params);
+  void add_to_norm(const Parameter& param);
+  void clip(const Parameter& param) const;
+
+  bool is_on_ = false;
+  std::int64_t starts_ = 0;
+  std::int64_t accumulation_steps_ = 1;
+  std::optional<double> max_norm_;
+
+  std::int64_t micro_batches_ = 0;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  ///< The window's gradients.
+  /// These three are of this step so far, and outlast a backward pass that fails.
+  ska::flat_hash_set<const void*> stepped_;
+  at::Tensor squared_norm_, finite_squared_norm_;
+
+  std::int64_t dropped_windows_ = 0;
+  bool loop_calls_step_ = false;
+  std::int64_t steps_since_call_ = 0;
+  Marker marker_;
+
+  /// Lives in autograd's callback, and so expires even if the pass ends in an exception.
+  std::weak_ptr<std::function<void()>> pass_;
+  bool is_last_pass_ = false;
+  ska::flat_hash_set<const void*> seen_;
+};
+
+/// Whether DDP or its like has hooked the node that accumulates the parameter's gradient.
+bool has_reducer(const at::Tensor& param);
+
+}  // namespace slimstep::detail

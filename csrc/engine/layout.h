@@ -1,0 +1,61 @@
+// How a parameter is seen as matrices, and how its state is stored. It follows from the options and
+// the parameter's global shape, so every shard of a parameter agrees on it.
+#pragma once
+
+#include <slimstep/options.h>
+
+#include "csrc/sharding/placement.h"
+#include "kernels/partition.h"
+
+namespace slimstep::detail {
+
+/// A set of a sharded parameter's ranks, by what they hold.
+using Ranks = unsigned;
+inline constexpr Ranks kOtherMatrices = 1, kOtherRows = 2, kOtherColumns = 4, kReplicas = 8;
+inline constexpr Ranks kOtherParts = kOtherRows | kOtherColumns;  ///< Of the same matrix.
+
+struct Layout {
+  const Placement* placement;  ///< Null unless the parameter is sharded.
+  bool is_stack = false;
+  std::int64_t matrices = 1;  ///< Those that this rank has a part of.
+  std::int64_t global_matrices = 1, first_matrix = 0;
+  kernels::Shard shard;   ///< Of each matrix.
+  std::int64_t rank = 0;  ///< 0 if the parameter is not projected.
+  kernels::Side side = kernels::Side::Right;
+  bool two_sided = false;  ///< R = Pᵀ·G·Q. `side` is then Q's.
+  kernels::StateFormat state_format = kernels::StateFormat::F32;
+  bool runs_by_row = false;     ///< Whether 8-bit state's runs start afresh in each row.
+  std::int64_t basis_bits = 0;  ///< 0 if no basis is stored.
+
+  Layout(const at::Tensor& param, const Settings& settings);
+
+  [[nodiscard]] bool projected() const { return rank > 0; }
+  [[nodiscard]] std::int64_t channels() const { return shard.channels(side); }
+  [[nodiscard]] std::int64_t reduced() const { return shard.reduced(side); }
+
+  [[nodiscard]] kernels::Shard whole() const {
+    return kernels::Shard::whole(shard.global_rows, shard.global_cols);
+  }
+
+  /// Which kind the axis's other ranks are.
+  [[nodiscard]] Ranks ranks_along(const Axis& axis) const;
+
+  /// The ranks that hold other channels of R, and those that hold other terms of its sums.
+  [[nodiscard]] Ranks other_channels() const {
+    if (two_sided) return 0;
+    return side == kernels::Side::Right ? kOtherRows : kOtherColumns;
+  }
+  [[nodiscard]] Ranks other_terms() const { return kOtherParts & ~other_channels(); }
+
+  /// What one matrix's moments cover: R if it is projected, and otherwise the matrix itself.
+  [[nodiscard]] kernels::Shard moments_shard() const;
+
+  [[nodiscard]] kernels::Runs moment_runs() const {
+    return kernels::Runs::of(moments_shard(), runs_by_row);
+  }
+
+  /// `sizes`, after the stack's dimension if there is one.
+  [[nodiscard]] at::DimVector stacked(at::IntArrayRef sizes) const;
+};
+
+}  // namespace slimstep::detail

@@ -1,0 +1,78 @@
+#include "csrc/engine/marker.h"
+
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace slimstep::detail {
+namespace {
+
+constexpr const char* kMarkerName = "slimstep's marker";
+
+/// Writing to it does not count as writing to the tensor.
+at::Tensor first_element(const at::Tensor& tensor) {
+  return tensor.variable_data().as_strided({}, {});
+}
+
+}  // namespace
+
+std::optional<at::Tensor> Marker::leave(const std::vector<Parameter>& params,
+                                        const at::Tensor& norm) {
+  const at::Tensor* smallest = nullptr;
+  for (const Parameter& param : params) {
+    const std::int64_t size = param.tensor.numel();
+    if (size == 0 || !param.tensor.requires_grad()) continue;
+    if (smallest != nullptr && size >= smallest->numel()) continue;
+    smallest = &param.tensor;
+    position_ = param.position;
+  }
+  if (smallest == nullptr) return std::nullopt;
+  at::Tensor zeros = at::zeros(smallest->sizes(), smallest->options());
+  // With the parameter's strides, as autograd would give it.
+  if (smallest->is_non_overlapping_and_dense()) {
+    zeros = zeros.as_strided(smallest->sizes(), smallest->strides());
+  }
+  value_ = first_element(zeros).copy_(norm).clone();
+  const at::Tensor& gradient = smallest->mutable_grad() = zeros.variable_data();
+  torch::autograd::impl::set_name(gradient, kMarkerName);
+  alias_ = gradient.detach();
+  return *smallest;
+}
+
+const at::Tensor* Marker::holder(const Optimizer& optimizer) const {
+  std::int64_t index = position_;
+  for (const auto& group : optimizer.param_groups()) {
+    if (index < std::ssize(group.params())) return &group.params()[index];
+    index -= std::ssize(group.params());
+  }
+  return nullptr;
+}
+
+bool Marker::was_changed(const Optimizer& optimizer) {
+  if (!is_out()) return false;
+  const at::Tensor* param = holder(optimizer);
+  const at::Tensor& now = param != nullptr && param->grad().defined() ? param->grad() : alias_;
+  const bool was_written = alias_._version() != 0;
+  // LibTorch's clip_grad_norm_ leaves the version alone, so it shows only when it binds. That is
+  // likeliest at first, and reading the value waits for a GPU.
+  constexpr std::int64_t kReadingsOnGpu = 10;
+  if (!was_written && now.is_alias_of(alias_) && !now.is_cpu() && ++readings_ > kReadingsOnGpu) {
+    return false;
+  }
+  const auto value = first_element(now).item<double>();
+  const auto norm = value_.item<double>();
+  if (value == 0 && norm != 0) return false;
+  // The margin is for a model that has been converted to another type.
+  return was_written || std::abs(value - norm) > 0.01 * norm;
+}
+
+void Marker::take_back(const Optimizer& optimizer) {
+  if (!is_out()) return;
+  if (const at::Tensor* param = holder(optimizer)) param->mutable_grad().reset();
+  alias_.reset();
+}
+
+bool is_marker(const at::Tensor& gradient) {
+  return gradient.name() == kMarkerName && gradient._version() == 0;
+}
+
+}  // namespace slimstep::detail
