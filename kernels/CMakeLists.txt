@@ -30,8 +30,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(SLIMSTEP_WITH_CUDA)
-  add_library(slimstep_cuda OBJECT ${cuda_sources} cuda/runtime.cu)
-  set_property(SOURCE cuda/runtime.cu PROPERTY COMPILE_DEFINITIONS
+  add_library(slimstep_cuda OBJECT ${cuda_sources} cuda/common/runtime.cu)
+  set_property(SOURCE cuda/common/runtime.cu PROPERTY COMPILE_DEFINITIONS
                ${SLIMSTEP_ARCHITECTURES_DEFINITION})
   target_include_directories(slimstep_cuda PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(slimstep_cuda PRIVATE SLIMSTEP_TARGET=cuda SLIMSTEP_CUDA_LANES)

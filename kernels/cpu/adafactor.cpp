@@ -2,9 +2,9 @@
 // one more to make the update. Bytes per element of X: 12 in fp32, and 8 more with momentum.
 #include "kernels/math/adafactor.h"
 
-#include "kernels/cpu/state.h"
-#include "kernels/cpu/tasks.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/common/state.h"
+#include "kernels/cpu/common/tasks.h"
+#include "kernels/cpu/common/weights.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,7 +1,7 @@
 // AdamW in one pass. Bytes per element: 28 in fp32, 14 in bf16, and 16 or 10 with 8-bit state.
-#include "kernels/cpu/advance.h"
-#include "kernels/cpu/tasks.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/common/advance.h"
+#include "kernels/cpu/common/tasks.h"
+#include "kernels/cpu/common/weights.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,8 +1,8 @@
 // The conjugate direction's λ, from one read of G and D. Bytes per element: 8 in fp32, 4 in bf16.
 #include "kernels/math/conjugate.h"
 
-#include "kernels/cpu/state.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/state.h"
+#include "kernels/cpu/common/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

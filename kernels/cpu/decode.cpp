@@ -1,6 +1,6 @@
 // A 4-bit basis as fp32: half a byte read and 4 written per element.
-#include "kernels/cpu/access.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/access.h"
+#include "kernels/cpu/common/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 

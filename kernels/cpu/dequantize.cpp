@@ -1,6 +1,6 @@
 // Int8 weights as floats: a byte read and 2 or 4 written per element.
-#include "kernels/cpu/tasks.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/common/tasks.h"
+#include "kernels/cpu/common/weights.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,6 +1,6 @@
 // Entries of P. Bound by arithmetic; writes 4 bytes an entry.
-#include "kernels/cpu/access.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/access.h"
+#include "kernels/cpu/common/tasks.h"
 #include "kernels/math/random.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,7 +1,7 @@
 // Adam's moments on R, with the channel norms of R and N taken while a task is in cache.
 // Bytes per element of R: 20 with fp32 state.
-#include "kernels/cpu/advance.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/advance.h"
+#include "kernels/cpu/common/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

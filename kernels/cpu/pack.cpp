@@ -1,8 +1,8 @@
 // Packing by a mask, and unpacking. Bytes per fp32 element at density 0.4: 10.5 and 5.7.
 //
 // Each chunk passes through buffers, where whole vectors may be stored past the last element.
-#include "kernels/cpu/tasks.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/common/tasks.h"
+#include "kernels/cpu/common/weights.h"
 #include "kernels/math/mask.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

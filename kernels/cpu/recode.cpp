@@ -1,6 +1,6 @@
 // Moments from one format to another: one read and one write of each.
-#include "kernels/cpu/state.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/state.h"
+#include "kernels/cpu/common/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,5 +1,5 @@
 // Channel norms and the rank-1 projection in one read of G: 4 bytes per element in fp32, 2 in bf16.
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/common/rows.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

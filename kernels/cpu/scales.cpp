@@ -1,6 +1,6 @@
 // APOLLO's scales from the channel norms: a few floats per channel.
-#include "kernels/cpu/access.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/access.h"
+#include "kernels/cpu/common/tasks.h"
 #include "kernels/math/apollo.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,6 +1,6 @@
 // A pass of Radius's selection. Bytes per element: 12 in fp32, and 6 with 8-bit state.
-#include "kernels/cpu/state.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/state.h"
+#include "kernels/cpu/common/tasks.h"
 #include "kernels/math/mask.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

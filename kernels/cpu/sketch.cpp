@@ -2,7 +2,7 @@
 // and 4 for each element of R.
 #include "kernels/math/sketch.h"
 
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/common/rows.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

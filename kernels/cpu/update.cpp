@@ -1,6 +1,6 @@
 // W −= shrink·W + size·s·G. Bytes per element: 12 in fp32, 6 in bf16, and 6 or 4 with int8 weights.
-#include "kernels/cpu/tasks.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/common/tasks.h"
+#include "kernels/cpu/common/weights.h"
 #include "kernels/math/adam.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

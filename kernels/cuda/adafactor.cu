@@ -1,7 +1,7 @@
 // Adafactor after its row and column sums: the factors, one read of X for the update's norm, and
 // one more to make the update. Bytes per element of X: 12 in fp32, and 8 more with momentum.
-#include "kernels/cuda/state.cuh"
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/common/state.cuh"
+#include "kernels/cuda/common/weights.cuh"
 #include "kernels/math/adafactor.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

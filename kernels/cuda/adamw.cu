@@ -1,6 +1,6 @@
 // AdamW in one pass. Bytes per element: 28 in fp32, 14 in bf16, and 16 or 10 with 8-bit state.
-#include "kernels/cuda/state.cuh"
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/common/state.cuh"
+#include "kernels/cuda/common/weights.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,5 +1,5 @@
 // The conjugate direction's λ, from one read of G and D. Bytes per element: 8 in fp32, 4 in bf16.
-#include "kernels/cuda/state.cuh"
+#include "kernels/cuda/common/state.cuh"
 #include "kernels/math/conjugate.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

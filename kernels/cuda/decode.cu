@@ -1,5 +1,5 @@
 // A 4-bit basis as fp32: half a byte read and 4 written per element.
-#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/common/access.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

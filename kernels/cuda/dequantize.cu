@@ -1,5 +1,5 @@
 // Int8 weights as floats: a byte read and 2 or 4 written per element.
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/common/weights.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

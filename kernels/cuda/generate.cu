@@ -1,5 +1,5 @@
 // Entries of P. Bound by arithmetic; writes 4 bytes an entry.
-#include "kernels/cuda/tasks.cuh"
+#include "kernels/cuda/common/tasks.cuh"
 #include "kernels/math/random.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,6 +1,6 @@
 // Adam's moments on R, with the channel norms of R and N taken while a task is in cache.
 // Bytes per element of R: 24 with fp32 state.
-#include "kernels/cuda/state.cuh"
+#include "kernels/cuda/common/state.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

@@ -1,7 +1,7 @@
 // Packing by a mask, and unpacking. Bytes per fp32 element at density 0.4: 10.5 and 5.7.
 //
 // A block sorts its chunk in shared memory, so that all accesses to global memory are coalesced.
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/common/weights.cuh"
 #include "kernels/math/mask.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

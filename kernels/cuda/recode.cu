@@ -1,5 +1,5 @@
 // Moments from one format to another: one read and one write of each.
-#include "kernels/cuda/state.cuh"
+#include "kernels/cuda/common/state.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {

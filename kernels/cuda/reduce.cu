@@ -1,5 +1,5 @@
 // Channel norms and the rank-1 projection in one read of G: 4 bytes per element in fp32, 2 in bf16.
-#include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/common/columns.cuh"
 #include "kernels/math/adam.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

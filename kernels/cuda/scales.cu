@@ -1,5 +1,5 @@
 // APOLLO's scales from the channel norms: a few floats per channel, and one block per matrix.
-#include "kernels/cuda/tasks.cuh"
+#include "kernels/cuda/common/tasks.cuh"
 #include "kernels/math/apollo.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,5 +1,5 @@
 // A pass of Radius's selection. Bytes per element: 12 in fp32, and 6 with 8-bit state.
-#include "kernels/cuda/state.cuh"
+#include "kernels/cuda/common/state.cuh"
 #include "kernels/math/mask.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,6 +1,6 @@
 // The sketch and the channel norms in one read of G: 4 bytes per element in fp32, 2 in bf16,
 // and 4 for each element of R.
-#include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/common/columns.cuh"
 #include "kernels/math/adam.h"
 #include "kernels/math/sketch.h"
 

@@ -1,5 +1,5 @@
 // W −= shrink·W + size·s·G. Bytes per element: 12 in fp32, 6 in bf16, and 6 or 4 with int8 weights.
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/common/weights.cuh"
 #include "kernels/math/adam.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

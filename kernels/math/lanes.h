@@ -2,9 +2,9 @@
 #pragma once
 
 #ifdef SLIMSTEP_CUDA_LANES
-#include "kernels/cuda/lanes.cuh"
+#include "kernels/cuda/common/lanes.cuh"
 #else
-#include "kernels/cpu/lanes.h"
+#include "kernels/cpu/common/lanes.h"
 #endif
 #include "kernels/partition.h"
 

@@ -1,4 +1,4 @@
-// Stands in for kernels/cuda/runtime.cuh and for the names that nvcc has built in.
+// Stands in for kernels/cuda/common/runtime.cuh and for the names that nvcc has built in.
 #pragma once
 
 #include <bit>

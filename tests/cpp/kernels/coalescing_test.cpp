@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/common/access.cuh"
 #include "tests/cpp/kernels/fixture.h"
 
 namespace slimstep::testing {

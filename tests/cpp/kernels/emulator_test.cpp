@@ -1,4 +1,4 @@
-#include "kernels/cuda/lanes.cuh"
+#include "kernels/cuda/common/lanes.cuh"
 #include "tests/cpp/targets.h"
 
 namespace slimstep::kernels::emulated {

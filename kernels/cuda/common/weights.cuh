@@ -2,7 +2,7 @@
 // writes it back rounded.
 #pragma once
 
-#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/common/access.cuh"
 #include "kernels/math/int8.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -2,8 +2,8 @@
 // prefetches four streams, which nearly doubles what a core can read.
 #pragma once
 
-#include "kernels/cpu/access.h"
-#include "kernels/cpu/tasks.h"
+#include "kernels/cpu/common/access.h"
+#include "kernels/cpu/common/tasks.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 

@@ -1,7 +1,7 @@
 // Weight formats. `rewrite` replaces each vector w of a run by `next(index, lanes, w)`, rounded.
 #pragma once
 
-#include "kernels/cpu/access.h"
+#include "kernels/cpu/common/access.h"
 #include "kernels/math/int8.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

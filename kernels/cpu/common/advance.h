@@ -1,7 +1,7 @@
 // Adam's moments and direction for one run, in any format.
 #pragma once
 
-#include "kernels/cpu/state.h"
+#include "kernels/cpu/common/state.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 

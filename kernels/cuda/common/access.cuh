@@ -5,7 +5,7 @@
 // all of its loads in flight before it waits for the first.
 #pragma once
 
-#include "kernels/cuda/tasks.cuh"
+#include "kernels/cuda/common/tasks.cuh"
 #include "kernels/math/rounding.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

@@ -1,7 +1,7 @@
 // What the left reductions share: each warp sums whole rows of a strip one run wide.
 #pragma once
 
-#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/common/access.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 

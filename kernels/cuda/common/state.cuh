@@ -1,7 +1,7 @@
 // State codecs. A whole warp reads and writes one run together.
 #pragma once
 
-#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/common/access.cuh"
 #include "kernels/math/codec8.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

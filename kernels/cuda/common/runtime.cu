@@ -1,5 +1,5 @@
 // Says why a launch failed. The emulator has no use for it.
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 #ifndef SLIMSTEP_EMULATED
 

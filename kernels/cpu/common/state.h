@@ -2,7 +2,7 @@
 // Without `kBoth` there is only a first moment, and the second reads as zero.
 #pragma once
 
-#include "kernels/cpu/access.h"
+#include "kernels/cpu/common/access.h"
 #include "kernels/math/codec8.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {

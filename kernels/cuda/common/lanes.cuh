@@ -1,7 +1,7 @@
 // In a CUDA thread, the "vectors" of math/ are single numbers.
 #pragma once
 
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 
