@@ -83,7 +83,7 @@ class CMakeBuild(build_ext):
         package = (ROOT / "python" if in_tree else Path(self.build_lib).resolve()) / "slimstep"
         jobs = os.environ.get("MAX_JOBS", str(min(len(os.sched_getaffinity(0)), 16)))
         configure(build, torch)
-        cmake("--build", build, "--target", "_C", "--parallel", jobs)
+        cmake("--build", build, "--target", "extensions", "--parallel", jobs)
         cmake("--install", build, "--component", "python", "--prefix", package)
         # Beside the extension and not in it, since under another torch it may not even load.
         (package / "torch_version.txt").write_text(torch.__version__)

@@ -21,7 +21,14 @@ def measure(dtype: torch.dtype) -> list[str]:
     masks = [_C.SparseMask(size, round(DENSITY * size), bucket.device) for size in sizes]
     masked = _C.MaskedGradients(gradients, masks)
     updates = [
-        _C.AdamWUpdate(g, torch.randn(len(g)), torch.rand(len(g)), None, 9, 0.9, 0.999, 1e-8, 0.1)
+        _C.AdamWUpdate(
+            g,
+            {"exp_avg": torch.randn(len(g)), "exp_avg_sq": torch.rand(len(g)), "step": 9},
+            0.9,
+            0.999,
+            1e-8,
+            0.1,
+        )
         for g in gradients
     ]
     packed = masked.packed_buffer()

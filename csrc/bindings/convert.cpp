@@ -2,13 +2,10 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "csrc/engine/options.h"
+#include "csrc/roles/roles.h"
 
 namespace slimstep::bindings {
 namespace {
-
-using detail::kNumberFields;
-using detail::kTensorFields;
 
 /// What no option can be becomes its `repr`, which an error message can then show.
 c10::IValue to_ivalue(py::handle value) {
@@ -35,6 +32,14 @@ c10::IValue to_ivalue(py::handle value) {
   return py::repr(value).cast<std::string>();
 }
 
+std::int64_t to_count(py::handle value) {
+  const c10::IValue number = to_ivalue(value);
+  // torch's own optimizers keep `step` as a float.
+  return number.isInt() || number.isDouble() ? number.toScalar().toLong() : detail::kAbsent;
+}
+
+}  // namespace
+
 py::object to_python(const c10::IValue& value) {
   if (value.isBool()) return py::bool_(value.toBool());
   if (value.isInt()) return py::int_(value.toInt());
@@ -45,77 +50,55 @@ py::object to_python(const c10::IValue& value) {
   return py::make_tuple(to_python(items[0]), to_python(items[1]));
 }
 
-/// The fields' names as Python strings. They are never freed, since the interpreter may end first.
-template <const auto& kFields>
-const auto& keys() {
-  static const auto interned = [] {
-    std::array<PyObject*, kFields.size()> names{};
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      names[i] = PyUnicode_InternFromString(kFields[i].name);
+std::unique_ptr<detail::Options> read_options(const py::dict& group,
+                                              const detail::Options& defaults, bool is_strict) {
+  std::unique_ptr<detail::Options> options = detail::copy_of(defaults);
+  for (const detail::Option& option : detail::list_of(*options)) {
+    PyObject* value = PyDict_GetItemString(group.ptr(), option.name);
+    try {
+      if (value != nullptr) option.set(to_ivalue(value));
+    } catch (const c10::Error&) {
+      if (is_strict) throw;
     }
-    return names;
-  }();
-  return interned;
-}
-
-std::int64_t to_count(py::handle value) {
-  const c10::IValue number = to_ivalue(value);
-  // torch's own optimizers keep `step` as a float.
-  return number.isInt() || number.isDouble() ? number.toScalar().toLong() : detail::kAbsent;
-}
-
-}  // namespace
-
-void read_settings(const py::dict& group, detail::Settings& settings) {
-  for (const detail::Option* option : detail::options_of(settings.method)) {
-    PyObject* value = PyDict_GetItemString(group.ptr(), option->name);
-    if (value != nullptr) option->set(settings, to_ivalue(value));
   }
-  PyObject* name = PyDict_GetItemString(group.ptr(), "name");
-  if (name != nullptr) settings.group_name = py::str(name);
+  PyObject* role = PyDict_GetItemString(group.ptr(), "slimstep_role");
+  if (role != nullptr) options->role = role_named(py::str(role));
+  return options;
 }
 
-py::dict write_settings(const detail::Settings& settings) {
+py::dict write_options(const detail::Options& options) {
   py::dict group;
-  for (const detail::Option* option : detail::options_of(settings.method)) {
-    group[option->name] = to_python(option->get(settings));
-  }
+  for (const detail::Option& option : detail::list_of(options))
+    group[option.name] = to_python(option.get());
   return group;
 }
 
-detail::ParamState read_state(const py::dict& entries) {
-  detail::ParamState state;
-  for (std::size_t i = 0; i < kNumberFields.size(); ++i) {
-    PyObject* value = PyDict_GetItem(entries.ptr(), keys<kNumberFields>()[i]);
-    if (value != nullptr) state.*kNumberFields[i].member = to_count(value);
-  }
-  for (std::size_t i = 0; i < kTensorFields.size(); ++i) {
-    PyObject* value = PyDict_GetItem(entries.ptr(), keys<kTensorFields>()[i]);
-    if (value != nullptr && THPVariable_Check(value)) {
-      state.*kTensorFields[i].member = THPVariable_Unpack(value);
+detail::Role role_named(const std::string& name) {
+  const auto* found = std::find(detail::kRoleNames.begin(), detail::kRoleNames.end(), name);
+  TORCH_CHECK_VALUE(found != detail::kRoleNames.end(), "there is no role '", name, "'");
+  return static_cast<detail::Role>(found - detail::kRoleNames.begin());
+}
+
+detail::State read_state(const py::dict& entries) {
+  detail::State state;
+  for (const auto& [key, value] : entries) {
+    if (!PyUnicode_Check(key.ptr())) continue;
+    const auto name = key.cast<std::string_view>();
+    if (std::int64_t* common = state.common_number(name)) {
+      *common = to_count(value);
+    } else if (PyLong_Check(value.ptr())) {
+      state.numbers.emplace_back(name, to_count(value));
+    } else if (THPVariable_Check(value.ptr())) {
+      state.tensors.emplace_back(name, THPVariable_Unpack(value.ptr()));
     }
   }
   return state;
 }
 
-void write_state(const detail::ParamState& state, const detail::ParamState& before,
-                 const py::dict& entries) {
-  for (std::size_t i = 0; i < kNumberFields.size(); ++i) {
-    const auto member = kNumberFields[i].member;
-    if (state.*member != before.*member) {
-      entries[py::handle(keys<kNumberFields>()[i])] = state.*member;
-    }
-  }
-  for (std::size_t i = 0; i < kTensorFields.size(); ++i) {
-    const auto member = kTensorFields[i].member;
-    if ((state.*member).is_same(before.*member)) continue;
-    const py::handle key(keys<kTensorFields>()[i]);
-    if ((state.*member).defined()) {
-      entries[key] = state.*member;
-    } else {
-      entries.attr("pop")(key, py::none());
-    }
-  }
+void write_state(const detail::State& state, const py::dict& entries) {
+  state.for_each_number(
+      [&](std::string_view name, std::int64_t value) { entries[py::str(name)] = value; });
+  for (const auto& [name, tensor] : state.tensors) entries[py::str(name)] = tensor;
 }
 
 }  // namespace slimstep::bindings

@@ -3,18 +3,23 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "csrc/engine/options.h"
 #include "csrc/engine/state.h"
 
 namespace slimstep::bindings {
 
-/// Sets the options that `group` has. Other keys are left to their owners.
-void read_settings(const py::dict& group, detail::Settings& settings);
-py::dict write_settings(const detail::Settings& settings);
+py::object to_python(const c10::IValue& value);
 
-detail::ParamState read_state(const py::dict& entries);
+/// A copy of `defaults` with the options that `group` has. Other keys are left to their owners.
+/// Unless it is strict, a value of the wrong type is left out too.
+std::unique_ptr<detail::Options> read_options(const py::dict& group,
+                                              const detail::Options& defaults,
+                                              bool is_strict = true);
+py::dict write_options(const detail::Options& options);
 
-/// Writes only what differs from `before`, which is most of the cost with many small tensors.
-void write_state(const detail::ParamState& state, const detail::ParamState& before,
-                 const py::dict& entries);
+detail::Role role_named(const std::string& name);
+
+detail::State read_state(const py::dict& entries);
+void write_state(const detail::State& state, const py::dict& entries);
 
 }  // namespace slimstep::bindings

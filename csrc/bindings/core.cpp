@@ -1,108 +1,79 @@
 #include "csrc/bindings/core.h"
 
-#include <slimstep/slimstep.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "csrc/engine/engine.h"
-#include "csrc/engine/options.h"
-#include "csrc/engine/storage.h"
+#include "csrc/formats/weights.h"
 
 namespace slimstep::bindings {
-namespace {
 
-std::unique_ptr<Optimizer> make_optimizer(const std::string& preset) {
-  const std::vector<torch::optim::OptimizerParamGroup> none;
-  if (preset == "adamw") return std::make_unique<AdamW>(none);
-  if (preset == "apollo") return std::make_unique<Apollo>(none);
-  if (preset == "apollo-mini") return std::make_unique<Apollo>(none, ApolloOptions::mini());
-  if (preset == "galore") return std::make_unique<GaLore>(none);
-  if (preset == "galore-adafactor") return std::make_unique<GaLoreAdafactor>(none);
-  if (preset == "scs-adamw") return std::make_unique<SCSAdamW>(none);
-  TORCH_CHECK_VALUE(false, "there is no preset '", preset, "'");
-}
-
-}  // namespace
-
-Core::Core(const std::string& preset) : optimizer_(make_optimizer(preset)) {}
-
-py::dict Core::defaults() const {
-  return write_settings(detail::settings_of(optimizer_->defaults()));
-}
-
-void Core::check_options(const py::dict& group) const {
-  detail::Settings settings = detail::settings_of(optimizer_->defaults());
-  read_settings(group, settings);
-  detail::check_settings(settings);
-  detail::check_rate_is_used(settings);
-}
-
-void Core::borrow(const py::list& groups, const py::dict& state) {
-  for (const py::handle entry : groups) {
+void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
+  const auto& [all_groups, state, parts] = lent;
+  for (const py::handle entry : all_groups) {
     const auto group = entry.cast<py::dict>();
-    auto options = optimizer_->defaults().clone();
-    read_settings(group, dynamic_cast<detail::Options&>(*options).settings);
-    std::vector<at::Tensor> tensors;
+    // Shards cannot be placed by wrong options.
+    const bool is_strict = checks_options || !parts.empty();
+    const detail::Options& options =
+        *options_.emplace_back(read_options(group, core.defaults, is_strict));
+    if (is_strict) detail::check_options(options);
+    groups.push_back({group.contains("name") ? std::string(py::str(group["name"])) : "", 0});
+    params.reserve(params.size() + py::len_hint(group["params"]));
     for (const py::handle param : group["params"]) {
-      TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()), "parameter ", loans_.size(),
+      TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()), "parameter ", params.size(),
                        " is not a tensor");
-      const at::Tensor& tensor = tensors.emplace_back(THPVariable_Unpack(param.ptr()));
-      Loan& loan = loans_.emplace_back();
-      loan.param = py::reinterpret_borrow<py::object>(param);
-      loan.entries =
+      ++groups.back().size;
+      Item& item = items.emplace_back();
+      item.param = py::reinterpret_borrow<py::object>(param);
+      item.entries =
           py::reinterpret_borrow<py::object>(PyDict_GetItemWithError(state.ptr(), param.ptr()));
       // Hashing a tensor runs Python code, so Ctrl-C can arrive here.
       if (PyErr_Occurred() != nullptr) throw py::error_already_set();
-      if (!loan.entries || py::len(loan.entries) == 0) continue;
-      loan.before = read_state(loan.entries);
-      optimizer_->state()[tensor.unsafeGetTensorImpl()] =
-          std::make_unique<detail::ParamState>(loan.before);
+      if (item.entries) item.state = read_state(item.entries);
+      item.state.for_each_number([&](auto, std::int64_t value) { item.numbers.push_back(value); });
+
+      const at::Tensor& whole = THPVariable_Unpack(param.ptr());
+      const auto id = [&] {
+        return py::reinterpret_steal<py::int_>(PyLong_FromVoidPtr(param.ptr()));
+      };
+      if (parts.empty() || !parts.contains(id())) {
+        params.push_back(detail::param_of(whole, std::ssize(params), options, item.state));
+        continue;
+      }
+      const auto& part = parts[id()].cast<const LocalPart&>();
+      detail::Param& added = params.emplace_back(
+          detail::param_of(part.weights, std::ssize(params), options, item.state, &part.placement));
+      added.gradient = part.gradient.value_or(at::Tensor());
+      added.name = whole.name();
+      added.is_trainable = whole.requires_grad();
     }
-    optimizer_->param_groups().emplace_back(std::move(tensors), std::move(options));
   }
 }
 
-void Core::give_back(const py::dict& state) {
-  const std::vector<Loan> loans = std::exchange(loans_, {});
-  const detail::StateMap states = std::exchange(optimizer_->state(), {});
-  optimizer_->param_groups().clear();
+void Loan::give_back(const py::dict& state) {
   std::exception_ptr interruption;
-  for (const Loan& loan : loans) {
-    const detail::ParamState* now =
-        detail::find_state(states, THPVariable_Unpack(loan.param.ptr()));
-    if (now == nullptr) continue;
-    const py::dict entries = loan.entries ? py::dict(loan.entries) : py::dict();
-    write_state(*now, loan.before, entries);
-    if (loan.entries) continue;
+  for (const Item& item : items) {
+    if (!item.state.exists()) continue;
+    py::dict entries = item.entries ? py::dict(item.entries) : py::dict();
+    if (item.state.has_new_tensors) {
+      entries.clear();
+      write_state(item.state, entries);
+    } else {
+      // Writing all would be most of the cost with many small tensors.
+      std::size_t index = 0;
+      item.state.for_each_number([&](std::string_view name, std::int64_t value) {
+        if (index >= item.numbers.size() || item.numbers[index++] != value)
+          entries[py::str(name)] = value;
+      });
+    }
+    if (item.entries) continue;
     try {
-      state[loan.param] = entries;
+      state[item.param] = entries;
     } catch (const py::error_already_set&) {
       // A Ctrl-C during the step surfaces in the tensor's hash, and must not cost the state.
       interruption = std::current_exception();
-      state[loan.param] = entries;
+      state[item.param] = entries;
     }
   }
   if (interruption) std::rethrow_exception(interruption);
-}
-
-py::dict Core::converted(const py::list& groups, const py::dict& saved, double last_grad_norm) {
-  py::dict result;
-  // First, since another method's options would fail with a message that hides the cause.
-  for (const auto& entry : saved) {
-    const std::int64_t method = read_state(entry.second.cast<py::dict>()).method;
-    if (method == detail::kAbsent) continue;
-    detail::check_method(method, detail::settings_of(optimizer_->defaults()).method);
-  }
-  with(groups, saved, [&](Optimizer& optimizer) {
-    detail::Engine& engine = detail::Engine::of(optimizer);
-    for (const detail::Parameter& param : engine.parameters(optimizer)) {
-      if (param.state == nullptr) continue;
-      const py::dict entries;
-      write_state(detail::converted_state(param, *param.state), {}, entries);
-      result[loans_[param.position].param] = entries;
-    }
-    engine.note_load(last_grad_norm);
-  });
-  return result;
 }
 
 }  // namespace slimstep::bindings

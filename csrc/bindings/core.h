@@ -1,70 +1,83 @@
-// A C++ optimizer that borrows a Python optimizer's groups and state for the length of each call.
+// An engine that borrows a Python optimizer's groups and state for the length of each call.
 #pragma once
 
-#include <slimstep/optimizer.h>
+#include <deque>
 
 #include "csrc/bindings/convert.h"
 #include "csrc/bindings/translated.h"
+#include "csrc/engine/report.h"
 
 namespace slimstep::bindings {
 
-class Core {
- public:
-  /// `preset` names a class and its default options.
-  explicit Core(const std::string& preset);
-
-  [[nodiscard]] py::dict defaults() const;
-  void check_options(const py::dict& group) const;
-
-  /// Calls `use` with the optimizer, and then writes its state back, even if it throws.
-  template <class Use>
-  void with(const py::list& groups, const py::dict& state, Use use) {
-    try {
-      borrow(groups, state);
-      use(*optimizer_);
-    } catch (...) {
-      const py::error_scope keeps_a_python_error_aside;
-      give_back(state);
-      throw;
-    }
-    give_back(state);
-  }
-
-  /// Checked copies of saved state, in the formats that `groups` ask for.
-  py::dict converted(const py::list& groups, const py::dict& saved, double last_grad_norm);
-
-  /// For the calls that need neither groups nor state.
-  [[nodiscard]] Optimizer& optimizer() const { return *optimizer_; }
-
- private:
-  struct Loan {
-    py::object param;
-    py::object entries;  ///< Null if the parameter has no state yet.
-    detail::ParamState before;
-  };
-
-  void borrow(const py::list& groups, const py::dict& state);
-  void give_back(const py::dict& state);
-
-  std::unique_ptr<Optimizer> optimizer_;
-  std::vector<Loan> loans_;
+struct Core {
+  const detail::Options& defaults;
+  detail::Engine engine = {};
 };
 
-/// A method of Core that takes the groups, the state and `Args`, and returns what `use` does.
+/// This rank's part of a `DTensor`.
+struct LocalPart {
+  detail::Placement placement;
+  at::Tensor weights = {};
+  std::optional<at::Tensor> gradient = std::nullopt;
+};
+
+/// The groups, the state, and a `LocalPart` by the id of each sharded parameter.
+using Lent = std::tuple<py::list, py::dict, py::dict>;
+
+class Loan {
+ public:
+  /// Calls `use(loan)`, and then writes the state back, even if it throws.
+  template <class Use>
+  static void with(const Core& core, const Lent& lent, bool checks_options, Use use) {
+    Loan loan;
+    try {
+      loan.borrow(core, lent, checks_options);
+      use(loan);
+    } catch (...) {
+      const py::error_scope keeps_a_python_error_aside;
+      loan.give_back(std::get<1>(lent));
+      throw;
+    }
+    loan.give_back(std::get<1>(lent));
+  }
+
+  struct Item {
+    py::object param;
+    py::object entries;  ///< Null if the parameter has no state yet.
+    detail::State state;
+    c10::SmallVector<std::int64_t, 20> numbers;  ///< As they were.
+  };
+
+  std::vector<detail::Param> params;
+  std::deque<Item> items;  ///< One for each.
+  std::vector<detail::GroupOutline> groups;
+
+ private:
+  void borrow(const Core& core, const Lent& lent, bool checks_options);
+  void give_back(const py::dict& state);
+
+  std::vector<std::unique_ptr<detail::Options>> options_;
+};
+
+/// A method of Core that takes what is lent and `Args`, and returns `use(core, loan, args...)`.
 template <class... Args, class Use>
-auto borrowing(Use use) {
-  return translated<Core&, const py::list&, const py::dict&, Args...>(
-      [use](Core& core, const py::list& groups, const py::dict& state, Args... args) {
-        py::object result = py::none();
-        core.with(groups, state, [&](Optimizer& optimizer) {
-          if constexpr (std::is_void_v<decltype(use(optimizer, args...))>) {
-            use(optimizer, args...);
-          } else {
-            result = py::cast(use(optimizer, args...));
-          }
-        });
-        return result;
-      });
+auto borrowing(Use use, bool checks_options = true) {
+  return translated<Core&, const Lent&, Args...>([=](Core& core, const Lent& lent, Args... args) {
+    py::object result = py::none();
+    Loan::with(core, lent, checks_options, [&](Loan& loan) {
+      if constexpr (std::is_void_v<decltype(use(core, loan, args...))>) {
+        use(core, loan, args...);
+      } else if constexpr (std::is_base_of_v<py::object, decltype(use(core, loan, args...))>) {
+        result = use(core, loan, args...);
+      } else {
+        result = py::cast(use(core, loan, args...));
+      }
+    });
+    return result;
+  });
 }
+
+void bind_checkpoints(py::module_& module, py::class_<Core>& core);
+void bind_distributed(py::module_& module, py::class_<Core>& core);
 
 }  // namespace slimstep::bindings

@@ -1,64 +1,43 @@
-#include "csrc/bindings/distributed.h"
-
+// Shards, the planner's costs, and Radius's masks.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include "csrc/bindings/translated.h"
-#include "csrc/engine/engine.h"
-#include "csrc/engine/storage.h"
+#include "csrc/bindings/core.h"
 #include "csrc/radius/sparse_mask.h"
-#include "csrc/sharding/resharding.h"
 
 namespace slimstep::bindings {
 namespace {
 
-using Sizes = std::vector<std::int64_t>;
-
 void bind_shards(py::module_& module) {
   using detail::Axis;
   py::class_<Axis>(module, "Axis")
-      .def(py::init<std::string, std::optional<std::int64_t>, std::int64_t, std::int64_t,
-                    std::function<void(const at::Tensor&)>>());
-  module.def("attach_placement", [](const at::Tensor& local, const at::Tensor& whole,
-                                    const Sizes& offsets, std::vector<Axis> axes) {
-    detail::attach_placement(
-        local, {at::DimVector(whole.sizes()), {offsets.begin(), offsets.end()}, std::move(axes)});
-  });
-  // Python's setter would refuse a gradient of another type than the weights'.
-  module.def("lend_gradient", [](const at::Tensor& local, const std::optional<at::Tensor>& grad) {
-    local.mutable_grad() = grad.value_or(at::Tensor());
-  });
+      .def(py::init<std::string, std::optional<std::int64_t>, std::int64_t, std::int64_t, bool>())
+      .def_readwrite("sum", &Axis::sum)
+      .def_readwrite("broadcast", &Axis::broadcast)
+      .def_readwrite("gather", &Axis::gather);
+  py::class_<LocalPart>(module, "LocalPart")
+      .def(py::init([](const std::vector<std::int64_t>& sizes, std::vector<Axis> axes) {
+        return LocalPart{{sizes, std::move(axes)}};
+      }))
+      .def_property_readonly(
+          "sizes",
+          [](const LocalPart& self) { return at::IntArrayRef(self.placement.own.sizes).vec(); })
+      .def_readwrite("weights", &LocalPart::weights)
+      .def_readwrite("gradient", &LocalPart::gradient);
 }
 
-/// Each gives a list with an entry for each parameter, in order.
-void bind_resharding(py::class_<Core>& core) {
-  py::class_<detail::StateCut>(core, "StateCut")
-      .def_readonly("name", &detail::StateCut::name)
-      .def_readonly("sizes", &detail::StateCut::sizes)
-      .def_readonly("follows", &detail::StateCut::follows);
-  core.def("state_cuts", borrowing([](Optimizer& optimizer) {
-             std::vector<std::vector<detail::StateCut>> all;
-             for (const auto& param : detail::Engine::of(optimizer).parameters(optimizer)) {
-               all.push_back(detail::cuts_of(param));
-             }
-             return all;
-           }))
-      .def("make_missing_states", borrowing([](Optimizer& optimizer) {
-             for (const auto& param : detail::Engine::of(optimizer).parameters(optimizer)) {
-               if (param.state != nullptr || !param.tensor.requires_grad()) continue;
-               optimizer.state()[param.tensor.unsafeGetTensorImpl()] =
-                   std::make_unique<detail::ParamState>(detail::make_state(param));
-             }
-           }))
-      .def("decoded_states", borrowing([](Optimizer& optimizer) {
-             std::vector<py::dict> all;
-             for (const auto& param : detail::Engine::of(optimizer).parameters(optimizer)) {
-               const py::dict& entries = all.emplace_back();
-               if (param.state == nullptr) continue;
-               write_state(detail::decoded_state(param, *param.state), {}, entries);
-             }
-             return all;
-           }));
+void bind_costs(py::module_& module, py::class_<Core>& core) {
+  using detail::Costs;
+  py::class_<Costs>(module, "Costs")
+      .def_readonly("state", &Costs::state)
+      .def_readonly("workspace", &Costs::workspace)
+      .def_readonly("in_bucket", &Costs::in_bucket)
+      .def_readonly("renewal", &Costs::renewal)
+      .def_readonly("summed", &Costs::summed)
+      .def_readonly("sent_in_renewal", &Costs::sent_in_renewal);
+  core.def("costs",
+           borrowing([](Core&, Loan& loan) { return detail::costs_of(loan.params.at(0)); }));
+  module.attr("BUCKET_BYTES") = detail::Bucket::kMostWorkspace;
 }
 
 void bind_masks(py::module_& module) {
@@ -67,8 +46,17 @@ void bind_masks(py::module_& module) {
   using ops::SparseMask;
   using Tensor = const at::Tensor&;
   py::class_<AdamWUpdate>(module, "AdamWUpdate")
-      .def(py::init<at::Tensor, at::Tensor, at::Tensor, std::optional<at::Tensor>, double, double,
-                    double, double, double>());
+      .def(py::init([](Tensor weights, const py::dict& entries, double beta1, double beta2,
+                       double eps, double weight_decay) {
+        const detail::State state = read_state(entries);
+        return AdamWUpdate{weights,
+                           detail::Moments::in(state),
+                           static_cast<double>(state.step),
+                           beta1,
+                           beta2,
+                           eps,
+                           weight_decay};
+      }));
   py::class_<SparseMask>(module, "SparseMask")
       .def(py::init<std::int64_t, std::int64_t, at::Device>())
       .def_readonly("bits", &SparseMask::bits)
@@ -99,7 +87,7 @@ void bind_masks(py::module_& module) {
 
 void bind_distributed(py::module_& module, py::class_<Core>& core) {
   bind_shards(module);
-  bind_resharding(core);
+  bind_costs(module, core);
   bind_masks(module);
 }
 

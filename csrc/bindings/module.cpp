@@ -2,15 +2,13 @@
 #include <pybind11/stl.h>
 
 #include "csrc/bindings/core.h"
-#include "csrc/bindings/distributed.h"
-#include "csrc/bindings/temporal.h"
-#include "csrc/bindings/translated.h"
-#include "csrc/engine/engine.h"
-#include "csrc/engine/options.h"
-#include "csrc/engine/regrouping.h"
 #include "csrc/formats/int8.h"
 #include "csrc/formats/linear.h"
+#include "csrc/formats/weights.h"
+#include "csrc/methods/list.h"
 #include "csrc/ops/trial.h"
+#include "csrc/projections/projection.h"
+#include "csrc/roles/roles.h"
 #include "csrc/sampler/batch_estimator.h"
 
 namespace slimstep::bindings {
@@ -36,49 +34,43 @@ void bind_memory_report(py::module_& module) {
       .def("__repr__", [](const MemoryReport& self) { return c10::str(self); });
 }
 
-detail::BackwardMode& mode_of(const Optimizer& optimizer) {
-  return detail::Engine::of(optimizer).backward;
-}
-
 void bind_backward_mode(py::class_<Core>& core) {
-  core.def("start_backward_mode",
-           borrowing<std::int64_t, std::optional<double>>(
-               [](Optimizer& optimizer, std::int64_t steps, std::optional<double> max_norm) {
-                 mode_of(optimizer).start(optimizer, steps, max_norm);
-               }))
+  core.def("start_backward_mode", borrowing<std::int64_t, std::optional<double>>(
+                                      [](Core& self, Loan& loan, auto... options) {
+                                        self.engine.backward.start(loan.params, options...);
+                                      }))
       .def("stop_backward_mode",
-           borrowing([](Optimizer& optimizer) { mode_of(optimizer).stop(optimizer); }))
+           borrowing([](Core& self, Loan& loan) { self.engine.backward.stop(loan.params); }))
       .def("set_accumulation_steps",
            translated<Core&, std::int64_t>([](Core& self, std::int64_t steps) {
-             mode_of(self.optimizer()).set_accumulation_steps(steps);
+             self.engine.backward.set_accumulation_steps(steps);
            }))
-      .def("is_in_backward", [](Core& self) { return mode_of(self.optimizer()).is_in_backward(); })
-      .def("begin_backward",
-           borrowing<const std::function<void()>&, bool>(
-               [](Optimizer& optimizer, const std::function<void()>& at_end, bool ends_window) {
-                 mode_of(optimizer).begin_backward(optimizer, at_end, ends_window);
-               }))
+      .def("is_in_backward", [](Core& self) { return self.engine.backward.is_in_backward(); })
+      .def("begin_backward", borrowing<const std::function<void()>&, bool>(
+                                 [](Core& self, Loan& loan, const auto& at_end, bool ends_window) {
+                                   self.engine.backward.begin_backward(loan.params, at_end,
+                                                                       ends_window);
+                                 }))
       // Borrows one group with one parameter, whose position in the whole optimizer is given.
       .def("take_gradient",
-           borrowing<std::int64_t>([](Optimizer& optimizer, std::int64_t position) {
+           borrowing<std::int64_t>([](Core& self, Loan& loan, std::int64_t position) {
              const py::gil_scoped_release others_may_run;
-             detail::Parameter param = detail::Engine::of(optimizer).parameters(optimizer).at(0);
-             param.position = position;
-             mode_of(optimizer).take(optimizer, param);
+             loan.params.at(0).position = position;
+             self.engine.backward.take(loan.params.at(0));
            }))
-      .def("end_backward", borrowing([](Optimizer& optimizer) {
+      .def("end_backward", borrowing([](Core& self, Loan& loan) {
              const py::gil_scoped_release others_may_run;
-             return mode_of(optimizer).end_backward(optimizer);
+             return self.engine.backward.end_backward(loan.params);
            }))
-      .def("has_marker", [](Core& self) { return mode_of(self.optimizer()).has_marker(); })
-      .def("check_marker",
-           borrowing([](Optimizer& optimizer) { mode_of(optimizer).check_marker(optimizer); }))
-      .def("discard_window", translated<Core&>([](Core& self) {
-             mode_of(self.optimizer()).drop_window(self.optimizer());
+      .def("has_marker", [](Core& self) { return self.engine.backward.has_marker(); })
+      .def("check_marker", borrowing([](Core& self, Loan& loan) {
+             self.engine.backward.check_marker(loan.params);
            }))
-      .def("grad_norm", [](Core& self) { return self.optimizer().grad_norm(); })
+      .def("discard_window",
+           translated<Core&>([](Core& self) { self.engine.backward.drop_window({}); }))
+      .def("grad_norm", [](Core& self) { return self.engine.backward.last_norm(); })
       .def("last_finite_grad_norm", [](Core& self) {
-        const at::Tensor& norm = mode_of(self.optimizer()).finite_norm;
+        const at::Tensor& norm = self.engine.backward.finite_norm;
         return norm.defined() ? norm.item<double>() : 0;
       });
 }
@@ -130,37 +122,69 @@ void bind_batch_estimator(py::module_& module) {
                        [](BatchEstimator& self, auto... fields) { self.load({fields...}); }));
 }
 
-void bind_regrouping(py::module_& module) {
-  py::class_<detail::SavedGroup>(module, "SavedGroup")
-      .def(py::init<std::int64_t, std::vector<std::int64_t>>());
-  py::class_<detail::Regrouped>(module, "Regrouped")
-      .def_readonly("params", &detail::Regrouped::params)
-      .def_readonly("origin", &detail::Regrouped::origin);
-  module.def("sorted_as_saved", &detail::sorted_as_saved);
-  module.def("parameter_key", &detail::parameter_key);
+void bind_roles(py::module_& module) {
+  using detail::LayerKind;
+  using detail::Use;
+  using Text = std::string;
+  using Targets = std::optional<std::vector<Text>>;
+  py::enum_<LayerKind>(module, "LayerKind")
+      .value("WEIGHTS", LayerKind::Weights)
+      .value("TABLE", LayerKind::Table)
+      .value("NORM", LayerKind::Norm)
+      .value("OTHER", LayerKind::Other);
+  py::class_<Use>(module, "Use")
+      .def(py::init<std::size_t, std::vector<std::int64_t>, Text, Text, Text, Text, Text,
+                    LayerKind>());
+  py::class_<detail::ModelFacts>(module, "ModelFacts")
+      .def(py::init<std::vector<Use>, std::set<Text>, std::set<Text>>());
+  module.def("roles_of",
+             translated<const detail::ModelFacts&, const Targets&, const detail::Matcher&>(
+                 [](const auto&... args) {
+                   std::vector<Text> names;
+                   for (const detail::Role role : detail::roles_of(args...))
+                     names.emplace_back(detail::kRoleNames.at(static_cast<std::size_t>(role)));
+                   return names;
+                 }));
+  module.def("options_of", [](const Text& role, std::optional<std::int64_t> state_bits) {
+    py::dict options;
+    for (const auto& [name, value] : detail::options_of(role_named(role), state_bits))
+      options[py::str(name)] = to_python(value);
+    return options;
+  });
+  module.def("set_parameter_name", &detail::set_parameter_name);
+  module.attr("DEFAULT_RANK") = detail::kDefaultRank;
 }
 
 void bind_core(py::module_& module) {
   py::class_<Core> core(module, "Core");
   bind_backward_mode(core);
+  bind_checkpoints(module, core);
   bind_distributed(module, core);
-  core.def(py::init<const std::string&>())
-      .def("defaults", &Core::defaults)
-      .def("check_options", translated<Core&, const py::dict&>(std::mem_fn(&Core::check_options)))
-      .def("converted", translated<Core&, const py::list&, const py::dict&, double>(
-                            std::mem_fn(&Core::converted)))
-      .def("step", borrowing([](Optimizer& optimizer) {
+  core.def(py::init([](const std::string& preset) { return new Core{detail::preset(preset)}; }))
+      .def("defaults", [](Core& self) { return write_options(self.defaults); })
+      .def("check_options",
+           translated<Core&, const py::dict&>([](Core& self, const py::dict& group) {
+             const auto options = read_options(group, self.defaults);
+             detail::check_options(*options);
+             options->rule().check_for_step(*options, /*is_first=*/false);
+           }))
+      .def("step", borrowing([](Core& self, Loan& loan) {
              const py::gil_scoped_release others_may_run;
-             detail::Engine::of(optimizer).step(optimizer);
+             self.engine.step(loan.params);
            }))
-      .def("review", borrowing<bool>([](Optimizer& optimizer, bool has_bare_tensors) {
-             detail::Engine::of(optimizer).review(optimizer, has_bare_tensors);
+      .def("review", borrowing<bool>([](Core&, Loan& loan, bool has_bare_tensors) {
+             detail::review(loan.params, has_bare_tensors);
            }))
-      .def("projections", borrowing<const at::Tensor&>(std::mem_fn(&Optimizer::projections)))
-      .def("memory_report", borrowing(std::mem_fn(&Optimizer::memory_report)))
-      .def("are_skips_counted",
-           [](Core& self) { return detail::Engine::of(self.optimizer()).skips.is_settled(); })
-      .def("skipped_updates", borrowing(std::mem_fn(&Optimizer::skipped_updates)));
+      .def("projections", borrowing<const at::Tensor&>([](Core&, Loan& loan, const auto& weights) {
+             return detail::dense_projections(loan.params, weights);
+           }))
+      .def("memory_report", borrowing([](Core& self, Loan& loan) {
+             return detail::memory_report(self.engine, loan.params, loan.groups);
+           }))
+      .def("are_skips_counted", [](Core& self) { return self.engine.skips.is_settled(); })
+      .def("skipped_updates", borrowing([](Core& self, Loan& loan) {
+             return self.engine.skipped_updates(loan.params);
+           }));
 }
 
 }  // namespace
@@ -168,11 +192,9 @@ void bind_core(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   bind_memory_report(module);
   bind_core(module);
-  bind_regrouping(module);
+  bind_roles(module);
   bind_int8(module);
   bind_batch_estimator(module);
-  bind_temporal(module);
-  module.attr("DEFAULT_RANK") = detail::kDefaultRank;
   module.def("cpu_kernels", [] { return kernels::cpu_backend().name; });
   module.def("has_cuda", &ops::has_cuda);
   module.def("build_details", &ops::build_details);
@@ -180,8 +202,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("begin_trial", translated<const std::string&>(&ops::begin_trial));
   module.def("end_trial", &ops::end_trial);
   module.def("delay_cpu_flags", &detail::delay_cpu_flags);
-  module.def("is_storage_option", &detail::is_storage_option);
-  module.def("set_parameter_name", &detail::set_parameter_name);
+  // Python's setter would refuse a gradient of another type than the weights'.
+  module.def("set_gradient", [](const at::Tensor& param, const at::Tensor& gradient) {
+    param.mutable_grad() = gradient;
+  });
 }
 
 }  // namespace slimstep::bindings

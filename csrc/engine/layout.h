@@ -1,10 +1,10 @@
-// How a parameter is seen as matrices, and how its state is stored. It follows from the options and
-// the parameter's global shape, so every shard of a parameter agrees on it.
+// How a parameter is seen as matrices. It follows from the options and the global shape, so every
+// shard of a parameter agrees on it.
 #pragma once
 
 #include <slimstep/options.h>
 
-#include "csrc/sharding/placement.h"
+#include "csrc/sharding/collectives.h"
 #include "kernels/partition.h"
 
 namespace slimstep::detail {
@@ -23,11 +23,8 @@ struct Layout {
   std::int64_t rank = 0;  ///< 0 if the parameter is not projected.
   kernels::Side side = kernels::Side::Right;
   bool two_sided = false;  ///< R = Pᵀ·G·Q. `side` is then Q's.
-  kernels::StateFormat state_format = kernels::StateFormat::F32;
-  bool runs_by_row = false;     ///< Whether 8-bit state's runs start afresh in each row.
-  std::int64_t basis_bits = 0;  ///< 0 if no basis is stored.
 
-  Layout(const at::Tensor& param, const Settings& settings);
+  Layout(const at::Tensor& weights, const Options& options, const Placement* placement);
 
   [[nodiscard]] bool projected() const { return rank > 0; }
   [[nodiscard]] std::int64_t channels() const { return shard.channels(side); }
@@ -37,8 +34,10 @@ struct Layout {
     return kernels::Shard::whole(shard.global_rows, shard.global_cols);
   }
 
-  /// Which kind the axis's other ranks are.
-  [[nodiscard]] Ranks ranks_along(const Axis& axis) const;
+  [[nodiscard]] Axes axes_of(Ranks ranks) const;
+  [[nodiscard]] Partial partial(const at::Tensor& values, Ranks over) const {
+    return {placement, axes_of(over), values};
+  }
 
   /// The ranks that hold other channels of R, and those that hold other terms of its sums.
   [[nodiscard]] Ranks other_channels() const {
@@ -50,9 +49,8 @@ struct Layout {
   /// What one matrix's moments cover: R if it is projected, and otherwise the matrix itself.
   [[nodiscard]] kernels::Shard moments_shard() const;
 
-  [[nodiscard]] kernels::Runs moment_runs() const {
-    return kernels::Runs::of(moments_shard(), runs_by_row);
-  }
+  /// A slot's `dims`, for a tensor with an entry for each matrix.
+  [[nodiscard]] at::DimVector matrix_dims() const { return leading_dims(is_stack ? 1 : 0); }
 
   /// `sizes`, after the stack's dimension if there is one.
   [[nodiscard]] at::DimVector stacked(at::IntArrayRef sizes) const;

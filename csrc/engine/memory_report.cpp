@@ -1,37 +1,25 @@
+#include <c10/util/accumulate.h>
+
 #include <iomanip>
 #include <sstream>
 
-#include "csrc/engine/engine.h"
-#include "csrc/engine/storage.h"
+#include "csrc/engine/report.h"
 
 namespace slimstep {
 namespace {
 
-std::int64_t state_bytes(const detail::Parameter& param) {
-  std::int64_t bytes = 0;
-  if (param.state == nullptr) {
-    for (const detail::Slot& slot : detail::slots_of(param)) bytes += slot.bytes();
-    return bytes;
-  }
-  for (const auto& field : detail::kTensorFields) {
-    const at::Tensor& tensor = param.state->*field.member;
-    if (tensor.defined()) bytes += tensor.numel() * tensor.element_size();
-  }
-  return bytes;
-}
-
-void count_gradients(const std::vector<detail::Parameter>& params, const detail::BackwardMode& mode,
+void count_gradients(detail::Params params, const detail::BackwardMode& mode,
                      MemoryReport& report) {
   std::int64_t all = 0;
   std::int64_t held = 0;
   std::int64_t largest_passing = 0;
   const bool in_backward = mode.ticket() != 0;
   const bool accumulates = mode.accumulation_steps() > 1;
-  for (const detail::Parameter& param : params) {
-    if (!param.tensor.requires_grad()) continue;
-    const std::int64_t bytes = param.tensor.numel() * param.tensor.element_size();
+  for (const detail::Param& param : params) {
+    if (!param.is_trainable) continue;
+    const std::int64_t bytes = param.weights.numel() * param.weights.element_size();
     all += bytes;
-    if (!in_backward || (accumulates && !is_linear(param))) {
+    if (!in_backward || (accumulates && !param.rule().is_linear(param))) {
       held += bytes;
       continue;
     }
@@ -58,27 +46,38 @@ std::string readable(std::int64_t bytes) {
 
 }  // namespace
 
-MemoryReport Optimizer::memory_report() const {
+std::int64_t detail::state_bytes(const Param& param) {
+  std::int64_t bytes = 0;
+  for (const auto& [name, tensor] : param.state->tensors)
+    bytes += tensor.numel() * tensor.element_size();
+  if (param.state->exists()) return bytes;
+  for (const Slot& slot : slots_of(param).tensors) {
+    bytes +=
+        c10::multiply_integers(slot.sizes) * static_cast<std::int64_t>(c10::elementSize(slot.type));
+  }
+  return bytes;
+}
+
+MemoryReport detail::memory_report(const Engine& engine, Params all,
+                                   std::span<const GroupOutline> groups) {
   MemoryReport report;
-  report.workspace_bytes = engine_->workspace_bytes();
-  const std::vector<detail::Parameter> params = engine_->parameters(*this);
-  count_gradients(params, engine_->backward, report);
-  auto next = params.begin();
-  for (const auto& group : param_groups_) {
+  report.workspace_bytes = engine.workspace_bytes();
+  count_gradients(all, engine.backward, report);
+  auto next = all.begin();
+  for (const auto& [name, size] : groups) {
     MemoryReport::Group row;
-    row.name = c10::str("group ", report.groups.size());
-    for (std::size_t i = 0; i < group.params().size(); ++i) {
-      const detail::Parameter& param = *next++;
-      if (!param.settings->group_name.empty()) row.name = param.settings->group_name;
-      if (param.state == nullptr && !param.tensor.requires_grad()) continue;
+    row.name = name.empty() ? c10::str("group ", report.groups.size()) : name;
+    for (std::size_t i = 0; i < size; ++i) {
+      const Param& param = *next++;
+      if (!param.state->exists() && !param.is_trainable) continue;
       ++row.tensors;
       if (param.layout.projected()) {
         ++row.projected;
-        row.rank = param.settings->rank;
+        row.rank = param.options->projection()->rank;
       }
-      row.parameters += param.tensor.numel();
+      row.parameters += param.weights.numel();
       row.state_bytes += state_bytes(param);
-      row.adamw_bytes += 2 * param.tensor.numel() * param.tensor.element_size();
+      row.adamw_bytes += 2 * param.weights.numel() * param.weights.element_size();
     }
     report.state_bytes += row.state_bytes;
     report.adamw_bytes += row.adamw_bytes;

@@ -1,39 +1,62 @@
-// The options by name: one table that checks them, and carries them to Python and to archives.
+// A rule's options by name. One list checks them, and carries them to Python and to archives.
 #pragma once
 
 #include <ATen/core/ivalue.h>
 #include <slimstep/options.h>
 
-#include <string_view>
-#include <vector>
+#include <cmath>
+#include <span>
+#include <variant>
 
 namespace slimstep::detail {
 
-struct Option {
-  const char* name;
-  unsigned methods;  ///< A bit for each method that has it.
-  const char* allowed;
-  std::function<c10::IValue(const Settings&)> get;
-  /// Throws a TypeError or a ValueError if `value` cannot be this option's.
-  std::function<void(Settings&, const c10::IValue& value)> set;
-  std::function<void(const Settings&)> check;
+struct Allowed {
+  const char* text;
+  bool (*holds)(double) = nullptr;  ///< For each number in the value.
 };
 
-const std::vector<const Option*>& options_of(Method method);
+inline bool is_size(double x) { return x >= 0 && std::isfinite(static_cast<float>(x)); }
+inline bool is_decay(double x) { return x >= 0 && x < 1; }
+inline bool is_count(double x) { return x >= 1; }
+
+inline constexpr Allowed kSize{"a finite number, at least 0", is_size};
+inline constexpr Allowed kFlag{"True or False"};
+inline constexpr Allowed kCountOrNone{"None or an integer, at least 1", is_count};
+
+/// An enumeration, which is given and stored by its values' names.
+struct Choice {
+  template <class Enum>
+  Choice(Enum* field, std::span<const std::string_view> names)
+      : index(reinterpret_cast<std::underlying_type_t<Enum>*>(field)), names(names) {}
+
+  std::uint8_t* index;
+  std::span<const std::string_view> names;
+};
+
+/// Refers to a field of one group's options.
+struct Option {
+  const char* name;
+  std::variant<bool*, std::int64_t*, double*, std::tuple<double, double>*,
+               std::optional<std::int64_t>*, std::optional<double>*, Choice>
+      field;
+  Allowed allowed;
+  bool is_storage = false;  ///< It says how state is stored, so loading leaves it as it is.
+
+  [[nodiscard]] c10::IValue get() const;
+  /// Throws a TypeError or a ValueError if `value` cannot be this option's.
+  void set(const c10::IValue& value) const;
+};
+
+using OptionList = c10::SmallVector<Option, 24>;
+
+OptionList list_of(const Options& options);
 
 /// Throws a ValueError that names the option, its value and what is allowed.
-void check_settings(const Settings& settings);
-
-/// Throws a ValueError if Adafactor has a learning rate that it would ignore.
-void check_rate_is_used(const Settings& settings);
-
-/// Whether the option says how state is stored. Loading a checkpoint leaves those as they are.
-bool is_storage_option(std::string_view name);
-
-/// The rank of a model's matrices when none is given.
-inline constexpr std::int64_t kDefaultRank = 128;
+void check_options(const Options& options);
 
 /// Throws a TypeError unless these are a slimstep optimizer's options.
-const Settings& settings_of(const torch::optim::OptimizerOptions& options);
+const Options& as_ours(const torch::optim::OptimizerOptions& options);
+
+std::unique_ptr<Options> copy_of(const Options& options);
 
 }  // namespace slimstep::detail

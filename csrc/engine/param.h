@@ -1,4 +1,4 @@
-// A parameter together with its group's options and its state.
+// All that the engine knows of a parameter. Its callers collect one for each, at every call.
 #pragma once
 
 #include "csrc/engine/layout.h"
@@ -6,39 +6,66 @@
 
 namespace slimstep::detail {
 
-/// "parameter 'name'", or "parameter 3" where the name is unknown.
-std::string describe_parameter(const at::Tensor& param, std::int64_t position);
+class WeightFormat;
 
-/// From the seed and the name, or the position where the name is unknown.
-std::int64_t parameter_key(std::int64_t seed, const std::string& name, std::int64_t position);
+/// A sum over micro-batches that stands in for their gradients.
+struct Accumulated {
+  at::Tensor weights;  ///< Held so that its address stays its own.
+  at::Tensor values;   ///< ΣR, for each matrix.
+  at::Tensor skipped;  ///< A flag for each matrix.
+  /// Σ(‖G‖² − ‖R‖²): the squared norm outside the subspace, if micro-batches are unrelated there.
+  at::Tensor outside;
+};
 
-struct Accumulated;
+struct Param {
+  at::Tensor weights, gradient;  ///< This rank's part of each.
+  std::string_view name;         ///< Empty if it is not known.
+  std::int64_t position;         ///< Counted across the optimizer's groups.
+  bool is_trainable;
+  const Options* options;  ///< Its group's, which also have its role and its rule.
+  const WeightFormat* format;
+  Layout layout;  ///< With its placement.
+  State* state;   ///< The caller keeps it. It is empty until the first step.
+  std::shared_ptr<Accumulated> accumulated = nullptr;  ///< If set, it takes the gradient's place.
 
-struct Parameter {
-  at::Tensor tensor;
-  std::int64_t position;  ///< Counted across the optimizer's groups.
-  const Settings* settings;
-  Layout layout;
-  ParamState* state = nullptr;
-  std::shared_ptr<Accumulated> accumulated =
-      nullptr;  ///< If set, the step takes it and not `.grad`.
+  [[nodiscard]] const Rule& rule() const { return options->rule(); }
+  [[nodiscard]] at::Device device() const { return weights.device(); }
+  [[nodiscard]] const void* id() const { return weights.unsafeGetTensorImpl(); }
+  [[nodiscard]] std::string describe() const;
 
-  [[nodiscard]] std::string describe() const { return describe_parameter(tensor, position); }
-
-  [[nodiscard]] std::int64_t make_key() const {
-    return parameter_key(settings->seed, tensor.name(), position);
+  /// The options, as the class that its rule knows them to have.
+  template <class Own>
+  [[nodiscard]] const Own& options_as() const {
+    return static_cast<const Own&>(*options);
   }
 };
 
-/// Leaves the name on the tensor itself, so that it survives regrouping.
-void set_parameter_name(const at::Tensor& param, const std::string& name);
+/// All of an optimizer's parameters, in order.
+using Params = std::span<Param>;
 
-/// Spreads every bit of `x` over the result (the finaliser of SplitMix64).
-constexpr std::uint64_t mix(std::uint64_t x) {
-  x += 0x9E3779B97F4A7C15U;
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
-  return x ^ (x >> 31);
-}
+/// One matrix of a parameter, during a step.
+struct Matrix {
+  const Param& param;
+  std::int64_t index;
+  /// The whole parameter's, contiguous. There are no gradients if R has been accumulated.
+  const at::Tensor &all_weights, &all_gradients;
+  float* skipped;
+
+  [[nodiscard]] kernels::Weights weights(std::int64_t first_row = 0) const;
+  [[nodiscard]] kernels::Input gradient() const;
+
+  /// This matrix of `all_weights` or `all_gradients`, as rows × cols.
+  [[nodiscard]] at::Tensor view(const at::Tensor& all) const;
+
+  /// Rounding noise never comes from torch's generator, so that replicas and resumed runs agree.
+  enum class Noise : std::uint8_t { Weights, Moments };
+  [[nodiscard]] std::uint32_t noise_seed(Noise use) const;
+};
+
+/// "parameter 'name'", or "parameter 3" where the name is unknown.
+std::string describe_parameter(std::string_view name, std::int64_t position);
+
+/// From the seed and the name, or the position where the name is unknown.
+std::int64_t parameter_key(std::int64_t seed, std::string_view name, std::int64_t position);
 
 }  // namespace slimstep::detail

@@ -1,46 +1,77 @@
-// An update rule says what state a parameter needs, and puts one matrix's step into a bucket.
+// The two things that the engine is open to: update rules, and the formats of weights.
+// docs/internals.md, "Adding a method", walks through a rule.
 #pragma once
 
 #include "csrc/engine/bucket.h"
-#include "csrc/engine/param.h"
+#include "csrc/engine/options.h"
+#include "csrc/engine/storage.h"
 
 namespace slimstep::detail {
 
-/// One matrix of a parameter, during a step.
-struct Matrix {
-  const Parameter& param;
-  std::int64_t index;
-  /// The whole parameter's, contiguous. There are no gradients if R has been accumulated.
-  const at::Tensor &all_weights, &all_gradients;
-  float* skipped;
+class Rule {
+ public:
+  /// Checkpoints store `id`, so it never changes.
+  Rule(std::int64_t id, const char* name) : id(id), name(name) {}
+  virtual ~Rule() = default;
 
-  [[nodiscard]] kernels::Weights weights(std::int64_t first_row = 0) const;
-  [[nodiscard]] kernels::Input gradient() const;
-  [[nodiscard]] kernels::Moments moments() const;
+  /// Adds `lr` and the rule's own options. The engine adds those that it reads itself.
+  virtual void list_options(Options& options, OptionList& list) const = 0;
+  virtual void list_slots(const Param& param, Slots& slots) const = 0;
 
-  /// This matrix of `all_weights` or `all_gradients`, as rows × cols.
-  [[nodiscard]] at::Tensor view(const at::Tensor& all) const;
+  /// Puts one matrix's step into the bucket. `state->step` counts this step already.
+  virtual void plan(const Matrix& matrix, Bucket& bucket) const = 0;
+
+  /// Throws if options that are each allowed contradict one another.
+  virtual void check_together(const Options& /*options*/) const {}
+  /// Throws for options that a checkpoint may hold, but that a step cannot obey.
+  virtual void check_for_step(const Options& /*options*/, bool /*is_first*/) const {}
+  virtual void repair_loaded(Options& /*options*/) const {}
+  /// Whether it can step a tensor of more than two dimensions that is sharded along a later one.
+  [[nodiscard]] virtual bool follows_cut(const Param& /*param*/, std::int64_t /*dim*/) const {
+    return true;
+  }
+
+  /// Work that may allocate, wait or fail, such as a renewal. It runs before any weight changes.
+  virtual void prepare(const Param& /*param*/) const {}
+  /// For a parameter on the meta device, calls the collectives of the costliest `prepare`, and
+  /// returns the bytes that it would allocate.
+  [[nodiscard]] virtual std::int64_t rehearse_prepare(const Param& /*param*/) const { return 0; }
+  /// At least the workspace that one matrix takes, and the same on every shard. It cuts buckets.
+  [[nodiscard]] virtual std::int64_t most_scratch(const Param& /*param*/) const { return 0; }
+
+  /// Whether its steps need only `Accumulated`, apart from those that `needs_gradient`.
+  [[nodiscard]] virtual bool is_linear(const Param& /*param*/) const { return false; }
+  [[nodiscard]] virtual bool needs_gradient(const Param& /*param*/) const { return true; }
+  virtual void accumulate(const Matrix& /*matrix*/, const Accumulated& /*sum*/,
+                          Bucket& /*bucket*/) const {}
+
+  const std::int64_t id;
+  const char* const name;
+  bool takes_torch_state = false;  ///< That of torch's optimizer of the same rule.
+  bool decays_on_device = false;   ///< If so, the rule calls the format's `plan_decay` itself.
 };
 
-struct Rule {
-  const char* name;
-  bool can_project;
-  Slots (*slots)(const Parameter&);
-  void (*plan)(const Matrix&, Bucket&);
-  bool is_linear = false;         ///< Whether a projected step needs nothing of G but R.
-  bool decays_on_device = false;  ///< Whether a kernel works out the decay, and not the host.
+class WeightFormat {
+ public:
+  virtual ~WeightFormat() = default;
+
+  /// The tensor that the kernels write.
+  [[nodiscard]] virtual const at::Tensor& memory(const at::Tensor& weights) const = 0;
+  [[nodiscard]] virtual kernels::Weights operand(const Matrix& matrix,
+                                                 std::int64_t first_row) const = 0;
+
+  /// Writes a squared norm for each of the shard's rows, and `extra_norms` more after all rows.
+  virtual void plan_norms(const Matrix& matrix, const kernels::Shard& shard, float* norms,
+                          int stage, Bucket& bucket) const = 0;
+  [[nodiscard]] virtual std::int64_t extra_norms(const Param& /*param*/) const { return 0; }
+
+  /// Whether it has runs that start afresh in each row, which the state's must keep in step with.
+  [[nodiscard]] virtual bool has_runs() const { return false; }
+  virtual void prepare(const Param& /*param*/) const {}
+
+  /// Decays what the kernels do not see: by `on_device` if given, and else by lr·weight_decay.
+  virtual void plan_decay(const Matrix& /*matrix*/, kernels::StepScalars* /*on_device*/,
+                          Bucket& /*bucket*/) const {}
 };
-
-extern const Rule kAdamWRule;
-extern const Rule kApolloRule;
-extern const Rule kGaLoreRule;
-extern const Rule kGaLoreAdafactorRule;
-extern const Rule kSCSAdamWRule;
-
-inline constexpr std::size_t kMethodCount = 5;
-const Rule& rule_for(Method method);
-
-/// The name of a method's stored number, which may be one that this release does not know.
-std::string method_name(std::int64_t number);
 
 }  // namespace slimstep::detail

@@ -19,9 +19,9 @@ SkipLedger::~SkipLedger() {
   if (getpid() != process_) std::ignore = mailboxes_.release();
 }
 
-void SkipLedger::record(const std::vector<const Parameter*>& params, const at::Tensor& flags) {
+void SkipLedger::record(const std::vector<Param*>& params, const at::Tensor& flags) {
   Recorded& recorded = recorded_[flags.device()];
-  for (const Parameter* param : params) {
+  for (const Param* param : params) {
     recorded.entries.push_back({param->position, param->state->key, param->layout.global_matrices});
   }
   recorded.flags.push_back(flags);
@@ -39,17 +39,17 @@ void SkipLedger::Mailbox::receive(const at::Tensor& sent) {
   arrival->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
-void SkipLedger::end_step(const Optimizer& optimizer) {
+void SkipLedger::end_step(Params all) {
   for (auto& [device, mailbox] : *mailboxes_) {
     // This step's kernels are queued already, so the GPU does not idle while the host waits.
     if (mailbox.arrival) mailbox.arrival->synchronize();
-    count(optimizer, std::exchange(mailbox.entries, {}), mailbox.flags);
+    count(all, std::exchange(mailbox.entries, {}), mailbox.flags);
   }
   for (auto& [device, recorded] : std::exchange(recorded_, {})) {
     const at::Tensor flags =
         recorded.flags.size() == 1 ? recorded.flags[0] : at::cat(recorded.flags);
     if (device.is_cpu() && !are_cpu_flags_late) {
-      count(optimizer, recorded.entries, flags);
+      count(all, recorded.entries, flags);
     } else {
       Mailbox& mailbox = (*mailboxes_)[device];
       mailbox.receive(flags);
@@ -58,8 +58,8 @@ void SkipLedger::end_step(const Optimizer& optimizer) {
   }
 }
 
-void SkipLedger::settle(const Optimizer& optimizer) {
-  while (!is_settled()) end_step(optimizer);
+void SkipLedger::settle(Params all) {
+  while (!is_settled()) end_step(all);
 }
 
 bool SkipLedger::is_settled() const {
@@ -73,26 +73,21 @@ void SkipLedger::clear() {
   for (auto& [device, mailbox] : *mailboxes_) mailbox.entries.clear();
 }
 
-void SkipLedger::count(const Optimizer& optimizer, const std::vector<Entry>& entries,
-                       const at::Tensor& flags) {
+void SkipLedger::count(Params all, const std::vector<Entry>& entries, const at::Tensor& flags) {
   if (entries.empty()) return;
-  std::vector<const at::Tensor*> params;
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& param : group.params()) params.push_back(&param);
-  }
   const float* flag = flags.data_ptr<float>();
   for (const Entry& entry : entries) {
     const bool skipped = std::any_of(flag, flag + entry.matrices, [](float x) { return x != 0; });
     flag += entry.matrices;
     // It is where it was, unless parameters have been removed or regrouped since.
-    for (std::int64_t offset = 0; offset < std::ssize(params); ++offset) {
-      const std::int64_t position = (entry.position + offset) % std::ssize(params);
-      ParamState* state = find_state(optimizer.state(), *params[position]);
-      if (state == nullptr || state->key != entry.key) continue;
+    for (std::size_t offset = 0; offset < all.size(); ++offset) {
+      const Param& param = all[(entry.position + offset) % all.size()];
+      State* state = param.state;
+      if (state->key != entry.key) continue;
       state->skipped += skipped ? 1 : 0;
       state->consecutive_skips = skipped ? state->consecutive_skips + 1 : 0;
       if (skipped && !std::exchange(has_warned_, true)) {
-        TORCH_WARN(describe_parameter(*params[position], position),
+        TORCH_WARN(param.describe(),
                    " had a non-finite gradient, so that part of the update was skipped. Later ones "
                    "are counted in skipped_updates, without a warning.");
       }
@@ -101,8 +96,8 @@ void SkipLedger::count(const Optimizer& optimizer, const std::vector<Entry>& ent
   }
 }
 
-void check_skip_limit(const Parameter& param) {
-  const std::optional<std::int64_t>& limit = param.settings->max_consecutive_skips;
+void check_skip_limit(const Param& param) {
+  const std::optional<std::int64_t>& limit = param.options->common.max_consecutive_skips;
   TORCH_CHECK(!limit || param.state->consecutive_skips < *limit, param.describe(),
               " has had a non-finite gradient for ", param.state->consecutive_skips,
               " steps in a row, which is max_consecutive_skips. The weights and the optimizer's "

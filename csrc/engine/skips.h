@@ -5,7 +5,6 @@
 #pragma once
 
 #include <c10/core/Event.h>
-#include <slimstep/optimizer.h>
 #include <unistd.h>
 
 #include <unordered_map>
@@ -22,13 +21,13 @@ class SkipLedger {
   ~SkipLedger();
 
   /// Takes flags of the current step: one float for each matrix of each parameter, in order.
-  void record(const std::vector<const Parameter*>& params, const at::Tensor& flags);
+  void record(const std::vector<Param*>& params, const at::Tensor& flags);
 
   /// Counts the flags that are due, and starts to copy a GPU's to the host.
-  void end_step(const Optimizer& optimizer);
+  void end_step(Params all);
 
   /// Counts all flags, and waits for those that have not arrived.
-  void settle(const Optimizer& optimizer);
+  void settle(Params all);
 
   [[nodiscard]] bool is_settled() const;
 
@@ -54,8 +53,7 @@ class SkipLedger {
   };
   using Mailboxes = std::unordered_map<at::Device, Mailbox>;
 
-  void count(const Optimizer& optimizer, const std::vector<Entry>& entries,
-             const at::Tensor& flags);
+  void count(Params all, const std::vector<Entry>& entries, const at::Tensor& flags);
 
   std::unordered_map<at::Device, Recorded> recorded_;
   std::unique_ptr<Mailboxes> mailboxes_ = std::make_unique<Mailboxes>();
@@ -67,6 +65,6 @@ class SkipLedger {
 void delay_cpu_flags(bool delay);
 
 /// Throws if the parameter has been skipped `max_consecutive_skips` times in a row.
-void check_skip_limit(const Parameter& param);
+void check_skip_limit(const Param& param);
 
 }  // namespace slimstep::detail

@@ -1,104 +1,80 @@
-// A parameter's state, and the names under which Python and archives hold it.
+// A parameter's state: numbers and tensors under the names that Python and archives use.
 #pragma once
 
-#include <slimstep/options.h>
-
-#include <array>
+#include <ATen/core/Tensor.h>
 
 namespace slimstep::detail {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+/// The newest format of optimizer state. Each state says which one it needs.
+inline constexpr std::int64_t kFormatVersion = 2;
 
 /// A number that the state does not have.
 inline constexpr std::int64_t kAbsent = -1;
 
-struct ParamState : torch::optim::OptimizerCloneableParamState<ParamState> {
+/// So few that a search beats a hash.
+template <class T>
+struct Entries : c10::SmallVector<std::pair<std::string, T>, 8> {
+  [[nodiscard]] const T* find(std::string_view name) const {
+    for (const auto& entry : *this) {
+      if (entry.first == name) return &entry.second;
+    }
+    return nullptr;
+  }
+  T& at(std::string_view name) {
+    const T* found = find(name);
+    return found != nullptr ? const_cast<T&>(*found) : this->emplace_back(name, T{}).second;
+  }
+};
+
+struct State {
   std::int64_t version = kAbsent, method = kAbsent;
   std::int64_t key = kAbsent, step = kAbsent;
   std::int64_t skipped = kAbsent, consecutive_skips = kAbsent;
 
-  // Only when projected: what the state was made for, and when P changes.
-  std::int64_t rows = kAbsent, cols = kAbsent;
-  std::int64_t rank = kAbsent, proj = kAbsent, proj_type = kAbsent, stacked = kAbsent;
-  std::int64_t renewals = kAbsent, renewed_at = kAbsent;
+  // The rule's own, as its slots list them.
+  Entries<std::int64_t> numbers;
+  Entries<at::Tensor> tensors;
 
-  // Only with an SVD basis.
-  std::int64_t gap_doublings = kAbsent, stale_count = kAbsent;
+  /// Whether the engine has put tensors here that the state's owner does not have yet.
+  bool has_new_tensors = false;
 
-  at::Tensor exp_avg, exp_avg_sq, moment_scales;
-  at::Tensor exp_avg_sq_row, exp_avg_sq_col;
-  at::Tensor update_norm;
-  at::Tensor basis, basis_ranges, left_basis, left_basis_ranges, basis_stale, basis_cosines;
+  [[nodiscard]] bool exists() const { return step != kAbsent || !tensors.empty(); }
 
-  void serialize(torch::serialize::InputArchive& archive) override;
-  void serialize(torch::serialize::OutputArchive& archive) const override;
+  [[nodiscard]] std::int64_t number(std::string_view name) const {
+    const std::int64_t* found = numbers.find(name);
+    return found != nullptr ? *found : kAbsent;
+  }
+
+  /// Undefined if the state lacks it.
+  [[nodiscard]] const at::Tensor& tensor(std::string_view name) const {
+    static const at::Tensor none;
+    const at::Tensor* found = tensors.find(name);
+    return found != nullptr ? *found : none;
+  }
+
+  /// Calls `visit(name, number)` for the common numbers and then the rule's.
+  template <class Visit>
+  void for_each_number(Visit visit) const {
+    for (const auto& [name, member] : kCommon) visit(name, this->*member);
+    for (const auto& [name, value] : numbers) visit(name, value);
+  }
+
+  /// Null unless every state has a number of this name.
+  std::int64_t* common_number(std::string_view name) {
+    for (const auto& [known, member] : kCommon) {
+      if (known == name) return &(this->*member);
+    }
+    return nullptr;
+  }
+
+ private:
+  static constexpr std::array<std::pair<std::string_view, std::int64_t State::*>, 6> kCommon{
+      {{"version", &State::version},
+       {"method", &State::method},
+       {"key", &State::key},
+       {"step", &State::step},
+       {"skipped", &State::skipped},
+       {"consecutive_skips", &State::consecutive_skips}}};
 };
-
-template <class T>
-struct Field {
-  const char* name;
-  T ParamState::*member;
-};
-
-#define SLIMSTEP_FIELD(name) \
-  { #name, &ParamState::name }
-
-inline constexpr auto kNumberFields = std::to_array<Field<std::int64_t>>({
-    SLIMSTEP_FIELD(version),
-    SLIMSTEP_FIELD(method),
-    SLIMSTEP_FIELD(key),
-    SLIMSTEP_FIELD(step),
-    SLIMSTEP_FIELD(skipped),
-    SLIMSTEP_FIELD(consecutive_skips),
-    SLIMSTEP_FIELD(rows),
-    SLIMSTEP_FIELD(cols),
-    SLIMSTEP_FIELD(rank),
-    SLIMSTEP_FIELD(proj),
-    SLIMSTEP_FIELD(proj_type),
-    SLIMSTEP_FIELD(stacked),
-    SLIMSTEP_FIELD(renewals),
-    SLIMSTEP_FIELD(renewed_at),
-    SLIMSTEP_FIELD(gap_doublings),
-    SLIMSTEP_FIELD(stale_count),
-});
-
-inline constexpr auto kTensorFields = std::to_array<Field<at::Tensor>>({
-    SLIMSTEP_FIELD(exp_avg),
-    SLIMSTEP_FIELD(exp_avg_sq),
-    SLIMSTEP_FIELD(moment_scales),
-    SLIMSTEP_FIELD(exp_avg_sq_row),
-    SLIMSTEP_FIELD(exp_avg_sq_col),
-    SLIMSTEP_FIELD(update_norm),
-
-    SLIMSTEP_FIELD(basis),
-    SLIMSTEP_FIELD(basis_ranges),
-    SLIMSTEP_FIELD(left_basis),
-    SLIMSTEP_FIELD(left_basis_ranges),
-    SLIMSTEP_FIELD(basis_stale),
-    SLIMSTEP_FIELD(basis_cosines),
-});
-
-#undef SLIMSTEP_FIELD
-
-/// One tensor that a parameter's state must have.
-struct Slot {
-  /// What a sharded parameter's ranks hold different parts of.
-  enum class Cut : std::uint8_t { Never, Stack, Moments, Batches };
-  at::Tensor ParamState::*member;
-  at::DimVector sizes;
-  at::ScalarType type;
-  double initial = 0;
-  Cut cut = Cut::Stack;
-
-  [[nodiscard]] const char* name() const;
-  [[nodiscard]] std::int64_t bytes() const;
-};
-
-using Slots = c10::SmallVector<Slot, 8>;
-
-using StateMap = ska::flat_hash_map<void*, std::unique_ptr<torch::optim::OptimizerParamState>>;
-
-/// Null if the parameter has had no step.
-ParamState* find_state(const StateMap& states, const at::Tensor& param);
 
 }  // namespace slimstep::detail

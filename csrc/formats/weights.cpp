@@ -1,30 +1,69 @@
 #include "csrc/formats/weights.h"
 
-#include "csrc/formats/int8.h"
+#include <torch/csrc/autograd/variable.h>
 
 namespace slimstep::detail {
+namespace {
 
-void plan_outlier_decay(const Matrix& matrix, const kernels::StepScalars* on_device,
-                        Bucket& bucket) {
-  const Settings& settings = *matrix.param.settings;
-  const ops::Int8Matrix* int8 = ops::int8_of(matrix.all_weights);
-  if (int8 == nullptr || int8->outliers.empty() || settings.weight_decay == 0) return;
-  bucket.back_products.emplace_back([=, &settings, &bucket] {
-    const at::Tensor is_taken = bucket.workspace.view(matrix.skipped, {1}).eq(0);
-    const at::Tensor shrink =
-        on_device == nullptr
-            ? is_taken.to(at::kFloat).mul(settings.lr * settings.weight_decay)
-            : bucket.workspace.view(const_cast<float*>(&on_device->shrink), {1}).where(is_taken, 0);
-    int8->outliers.values.addcmul_(int8->outliers.values, shrink, -1);
-  });
+struct FloatWeights : WeightFormat {
+  [[nodiscard]] const at::Tensor& memory(const at::Tensor& weights) const override {
+    return weights;
+  }
+
+  [[nodiscard]] kernels::Weights operand(const Matrix& matrix,
+                                         std::int64_t first_row) const override {
+    const kernels::Shard& shard = matrix.param.layout.shard;
+    return {.data = ops::element(matrix.all_weights,
+                                 matrix.index * shard.size() + first_row * shard.cols),
+            .dtype = ops::dtype_of(matrix.all_weights),
+            .stochastic = matrix.param.options->common.stochastic_rounding};
+  }
+
+  void plan_norms(const Matrix& matrix, const kernels::Shard& shard, float* norms, int stage,
+                  Bucket& bucket) const override {
+    const kernels::Weights weights = matrix.weights();
+    plan_squared_norms(matrix, {weights.data, weights.dtype}, shard, kernels::Side::Right, norms,
+                       stage, bucket);
+  }
+};
+
+const WeightFormat* format_of(const at::Tensor& weights) {
+  static const FloatWeights floats;
+  for (const auto recognize : {int8_format}) {
+    if (const WeightFormat* format = recognize(weights)) return format;
+  }
+  return &floats;
 }
 
-void separate_outliers_if_due(const Parameter& param) {
-  // The search reads the matrix a few times, and waits for a GPU.
-  constexpr std::int64_t kSearchGap = 500;
-  const ops::Int8Matrix* int8 = ops::int8_of(param.tensor);
-  const std::int64_t step = param.state->step;
-  if (int8 != nullptr && step > 0 && step % kSearchGap == 0) int8->separate_outliers();
+}  // namespace
+
+Param param_of(const at::Tensor& weights, std::int64_t position, const Options& options,
+               State& state, const Placement* placement) {
+  return {.weights = weights,
+          .gradient = weights.grad(),
+          .name = weights.name(),
+          .position = position,
+          .is_trainable = weights.requires_grad(),
+          .options = &options,
+          .format = format_of(weights),
+          .layout = Layout(weights, options, placement),
+          .state = &state};
+}
+
+void set_parameter_name(const at::Tensor& param, const std::string& name) {
+  torch::autograd::impl::set_name(param, name);
+}
+
+void plan_squared_norms(const Matrix& matrix, kernels::Input input, const kernels::Shard& shard,
+                        kernels::Side side, float* norms, int stage, Bucket& bucket) {
+  if (shard.size() == 0) return;
+  kernels::ReduceJob job{.gradient = input,
+                         .shard = shard,
+                         .side = side,
+                         .squared_norms = norms,
+                         .skipped = matrix.skipped};
+  job.partials = bucket.workspace.take<float>(kernels::partial_floats(job));
+  bucket.add(stage, &kernels::Backend::reduce, job);
 }
 
 }  // namespace slimstep::detail

@@ -1,15 +1,22 @@
-// What a step does for the outliers of int8 weights, which the kernels do not see.
+// The formats of weights, and which one a tensor is in.
 #pragma once
 
 #include "csrc/engine/rule.h"
 
 namespace slimstep::detail {
 
-/// Decays them as the codes are: by `on_device` if there is one, and else by lr·weight_decay.
-void plan_outlier_decay(const Matrix& matrix, const kernels::StepScalars* on_device,
-                        Bucket& bucket);
+/// Null unless the tensor stands in for int8 weights.
+const WeightFormat* int8_format(const at::Tensor& weights);
 
-/// Now and then, takes the weights that have grown into outliers out of the codes.
-void separate_outliers_if_due(const Parameter& param);
+/// Collects what a tensor carries: its gradient, its name and its weights' format.
+Param param_of(const at::Tensor& weights, std::int64_t position, const Options& options,
+               State& state, const Placement* placement = nullptr);
+
+/// Leaves the name on the tensor itself, so that it survives regrouping.
+void set_parameter_name(const at::Tensor& param, const std::string& name);
+
+/// The squared norm of each channel of floats. It raises the matrix's flag if they are not finite.
+void plan_squared_norms(const Matrix& matrix, kernels::Input input, const kernels::Shard& shard,
+                        kernels::Side side, float* norms, int stage, Bucket& bucket);
 
 }  // namespace slimstep::detail

@@ -1,11 +1,11 @@
 // `save` and `load` for LibTorch archives. docs/checkpoints.md has the format.
 #include <torch/serialize/archive.h>
 
-#include "csrc/engine/engine.h"
-#include "csrc/engine/options.h"
-#include "csrc/engine/regrouping.h"
-#include "csrc/engine/rule.h"
-#include "csrc/engine/storage.h"
+#include "csrc/formats/codecs.h"
+#include "csrc/formats/weights.h"
+#include "csrc/libtorch/driver.h"
+#include "csrc/methods/list.h"
+#include "csrc/roles/regrouping.h"
 
 namespace slimstep {
 namespace {
@@ -43,11 +43,10 @@ std::vector<OptimizerParamGroup> groups_to_load(const Optimizer& optimizer, Inpu
   std::vector<OptimizerParamGroup> groups;
   std::vector<std::vector<at::Tensor>> members;
   for (const OptimizerParamGroup& group : optimizer.param_groups()) {
-    groups.emplace_back(group.params(),
-                        (group.has_options() ? group.options() : optimizer.defaults()).clone());
+    groups.emplace_back(group.params(), detail::options_in(optimizer, group).clone());
     members.push_back(group.params());
   }
-  if (groups.empty() || detail::settings_of(groups[0].options()).group_name.empty()) return groups;
+  if (groups.empty() || !detail::as_ours(groups[0].options()).role) return groups;
   const auto regrouped = detail::sorted_as_saved(members, saved_groups(archive));
   if (!regrouped) return groups;
   std::vector<OptimizerParamGroup> result;
@@ -55,12 +54,14 @@ std::vector<OptimizerParamGroup> groups_to_load(const Optimizer& optimizer, Inpu
     InputArchive part;
     archive.read(c10::str("group_", result.size()), part);
     auto& options = result.emplace_back(params, groups[origin].options().clone()).options();
-    auto& bits = dynamic_cast<detail::Options&>(options).settings.state_bits;
-    // Under 8-bit state embeddings keep 16 bits, so the width goes by the saved role.
+    // Embeddings may have wider state than the rest, so the width goes by the saved role.
+    const auto usual = detail::as_ours(optimizer.defaults()).common.state_bits;
+    const detail::Codec* codec = detail::codec_with(usual.value_or(0));
     c10::IValue saved;
-    const bool is_narrow = part.try_read("state_bits", saved) && (saved == 8 || saved == 16);
-    if (is_narrow && detail::settings_of(optimizer.defaults()).state_bits == 8)
-      bits = saved.toInt();
+    if (codec != nullptr && codec->bits_for_tables && part.try_read("state_bits", saved) &&
+        (saved == usual || saved == codec->bits_for_tables)) {
+      dynamic_cast<detail::Options&>(options).common.state_bits = saved.toInt();
+    }
   }
   return result;
 }
@@ -68,12 +69,11 @@ std::vector<OptimizerParamGroup> groups_to_load(const Optimizer& optimizer, Inpu
 }  // namespace
 
 void Optimizer::save(OutputArchive& archive) const {
-  engine_->skips.settle(*this);
-  const auto method = static_cast<std::int64_t>(detail::settings_of(*defaults_).method);
-  archive.write("slimstep_version", c10::IValue(detail::kFormatVersion));
-  archive.write("method", c10::IValue(method));
+  detail::Collected params(*this);
+  driver_->engine.skips.settle(params.all());
+  archive.write("method", c10::IValue(detail::as_ours(*defaults_).rule().id));
   archive.write("groups", c10::IValue(std::ssize(param_groups_)));
-  if (const at::Tensor& norm = engine_->backward.finite_norm; norm.defined()) {
+  if (const at::Tensor& norm = driver_->engine.backward.finite_norm; norm.defined()) {
     archive.write("last_grad_norm", c10::IValue(norm.item<double>()));
   }
   for (std::size_t index = 0; index < param_groups_.size(); ++index) {
@@ -83,12 +83,17 @@ void Optimizer::save(OutputArchive& archive) const {
     (group.has_options() ? group.options() : *defaults_).serialize(part);
     archive.write(c10::str("group_", index), part);
   }
-  for (const detail::Parameter& param : engine_->parameters(*this)) {
-    if (param.state == nullptr) continue;
+  std::int64_t version = 1;
+  for (const detail::Param& param : params.all()) {
+    if (!param.state->exists()) continue;
     OutputArchive part(archive.compilation_unit());
-    param.state->serialize(part);
+    detail::StoredState stored;
+    stored.state = detail::stored_state(param);
+    stored.serialize(part);
     archive.write(c10::str("state_", param.position), part);
+    version = std::max(version, stored.state.version);
   }
+  archive.write("slimstep_version", c10::IValue(version));
 }
 
 void Optimizer::load(InputArchive& archive) {
@@ -96,13 +101,13 @@ void Optimizer::load(InputArchive& archive) {
   TORCH_CHECK_VALUE(version <= detail::kFormatVersion, "the checkpoint has format version ",
                     version, ", which is newer than this slimstep's ", detail::kFormatVersion,
                     "; upgrade slimstep");
-  detail::check_method(read_number(archive, "method"), detail::settings_of(*defaults_).method);
+  detail::check_method(read_number(archive, "method"), detail::as_ours(*defaults_).rule());
   std::vector<OptimizerParamGroup> groups = groups_to_load(*this, archive);
   const std::int64_t count = read_number(archive, "groups");
   TORCH_CHECK_VALUE(count == std::ssize(groups), "the checkpoint has ", count,
                     " parameter groups, but the optimizer has ", groups.size());
 
-  detail::StateMap states;
+  decltype(state_) states;
   std::int64_t position = 0;
   for (std::size_t index = 0; index < groups.size(); ++index) {
     OptimizerParamGroup& group = groups[index];
@@ -112,16 +117,16 @@ void Optimizer::load(InputArchive& archive) {
     TORCH_CHECK_VALUE(size == std::ssize(group.params()), "group ", index, " has ", size,
                       " parameters in the checkpoint, but ", group.params().size(), " here");
     group.options().serialize(part);
-    const detail::Settings& settings = detail::settings_of(group.options());
     for (const torch::Tensor& tensor : group.params()) {
-      const detail::Parameter param{tensor, position++, &settings,
-                                    detail::Layout(tensor, settings)};
+      auto stored = std::make_unique<detail::StoredState>();
+      detail::State none;
+      const auto param =
+          detail::param_of(tensor, position++, detail::as_ours(group.options()), none);
       InputArchive saved;
       if (!archive.try_read(c10::str("state_", param.position), saved)) continue;
-      detail::ParamState state;
-      state.serialize(saved);
-      states[tensor.unsafeGetTensorImpl()] =
-          std::make_unique<detail::ParamState>(detail::converted_state(param, state));
+      stored->serialize(saved);
+      stored->state = detail::converted_state(param, stored->state);
+      states[tensor.unsafeGetTensorImpl()] = std::move(stored);
     }
   }
 
@@ -135,11 +140,11 @@ void Optimizer::load(InputArchive& archive) {
     auto& group = param_groups_[index];
     group.params() = groups[index].params();
     if (!group.has_options()) group.set_options(defaults_->clone());
-    dynamic_cast<detail::Options&>(group.options()).settings =
-        detail::settings_of(groups[index].options());
+    dynamic_cast<detail::Options&>(group.options())
+        .assign(detail::as_ours(groups[index].options()));
   }
   state_ = std::move(states);
-  engine_->note_load(last_norm);
+  driver_->engine.note_load(last_norm);
 }
 
 }  // namespace slimstep

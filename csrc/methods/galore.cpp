@@ -1,33 +1,60 @@
 // GaLore's update rule. The numbered steps are those of docs/galore.md.
-#include "csrc/methods/adam.h"
-#include "csrc/projections/back_projection.h"
+#include <slimstep/galore.h>
+
+#include "csrc/methods/adam_steps.h"
 #include "csrc/projections/projection.h"
 
-namespace slimstep::detail {
+namespace slimstep {
+namespace detail {
 namespace {
 
-void plan_galore(const Matrix& matrix, Bucket& bucket) {
-  const Parameter& param = matrix.param;
-  if (!param.layout.projected()) return plan_unprojected(matrix, bucket);
+struct GaLoreRule : ProjectedRule {
+  GaLoreRule() : ProjectedRule(2, "GaLore") {}
 
-  // 1. R.
-  float* values = plan_projection(matrix, bucket).values;
+  void list_options(Options& options, OptionList& list) const override {
+    auto& own = static_cast<GaLoreOptions&>(options);
+    list_adam_options(own, own.adam, list);
+    list.push_back({"correct_bias", &own.correct_bias(), kFlag});
+    list_projection_options(own.projected, /*allows_both_sides=*/true, list);
+  }
 
-  // 2. N, in R's place.
-  bucket.moments.push_back({.values = values,
-                            .shard = param.layout.moments_shard(),
-                            .moments = matrix.moments(),
-                            .adam = adam_scalars(param),
-                            .skipped = matrix.skipped});
+  void list_slots(const Param& param, Slots& slots) const override {
+    list_moment_slots(param, slots);
+    list_projection_slots(param, slots);
+  }
 
-  // 3. W −= η·scale·N·Pᵀ, and decay.
-  plan_back_projection(matrix, values, step_then_decay(param, param.settings->scale), nullptr,
-                       bucket);
-}
+  [[nodiscard]] bool is_linear(const Param& param) const override {
+    return param.layout.projected();
+  }
+
+  void plan(const Matrix& matrix, Bucket& bucket) const override {
+    const Param& param = matrix.param;
+    const auto& options = param.options_as<GaLoreOptions>();
+    if (!param.layout.projected()) return plan_unprojected(matrix, options.adam, bucket);
+
+    // 1. R.
+    float* values = plan_projection(matrix, bucket).values;
+
+    // 2. N, in R's place.
+    bucket.add(kAfterProjection, &kernels::Backend::moments,
+               {.values = values,
+                .shard = param.layout.moments_shard(),
+                .moments = moments_of(matrix),
+                .adam = adam_scalars(options.betas(), options.eps()),
+                .skipped = matrix.skipped});
+
+    // 3. W −= η·scale·N·Pᵀ, and decay.
+    plan_back_projection(matrix, values, step_then_decay(param, options.adam, options.scale()),
+                         nullptr, bucket);
+  }
+};
 
 }  // namespace
+}  // namespace detail
 
-const Rule kGaLoreRule{"GaLore", /*can_project=*/true, moment_slots, plan_galore,
-                       /*is_linear=*/true};
+const detail::Rule& GaLoreOptions::rule() const {
+  static const detail::GaLoreRule rule;
+  return rule;
+}
 
-}  // namespace slimstep::detail
+}  // namespace slimstep

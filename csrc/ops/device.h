@@ -18,9 +18,12 @@ struct Device {
   /// The same for work that a graph may replay.
   static Device open_capturable(at::Device id);
 
+  /// The meta device, on which kernels do nothing: for finding out what a step would take.
+  static Device rehearsal() { return {at::kMeta, nullptr, {}}; }
+
   template <class Job>
   void run(kernels::Kernel<Job> kernels::Backend::*kernel, std::span<const Job> jobs) const {
-    if (!jobs.empty()) (backend->*kernel)(jobs, queue);
+    if (!jobs.empty() && backend != nullptr) (backend->*kernel)(jobs, queue);
   }
 
   template <class Job>
@@ -47,9 +50,11 @@ void check_supported(const at::Tensor& tensor, const std::function<std::string()
 
 kernels::Dtype dtype_of(const at::Tensor& tensor);
 
-/// The address of element `index` of a contiguous tensor.
-inline void* element(const at::Tensor& tensor, std::int64_t index) {
-  return static_cast<char*>(tensor.data_ptr()) + index * tensor.element_size();
+/// The address of element `index` of a contiguous tensor, which may be on the meta device.
+template <class T = void>
+T* element(const at::Tensor& tensor, std::int64_t index = 0) {
+  void* address = static_cast<char*>(tensor.data_ptr()) + index * tensor.element_size();
+  return static_cast<T*>(address);
 }
 
 }  // namespace slimstep::ops

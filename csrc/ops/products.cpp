@@ -22,7 +22,7 @@ at::Tensor converted(const at::Tensor& matrix, at::ScalarType type, Workspace& w
 
 std::int64_t tile_length(std::int64_t length, at::Device device) {
   // An eighth of a 16-bit matrix is a quarter of its bytes in fp32. The bounds keep products fast.
-  return std::clamp<std::int64_t>((length + 127) / 128 * 16, 32, device.is_cpu() ? 1024 : 2048);
+  return std::clamp<std::int64_t>((length + 127) / 128 * 16, 32, device.is_cuda() ? 2048 : 1024);
 }
 
 void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {

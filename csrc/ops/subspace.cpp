@@ -38,4 +38,10 @@ at::Tensor randomized_subspace(const at::Tensor& matrix, std::int64_t rank,
   return exact_subspace(pass(orthonormalized(pass(start))).t(), rank);
 }
 
+std::int64_t subspace_bytes(std::int64_t rows, std::int64_t cols, std::int64_t width) {
+  // eigh holds four fp64 squares: its input, its vectors and twice that as work space.
+  if (width == 0) return 32 * std::min(rows, cols) * std::min(rows, cols);
+  return 4 * width * (3 * cols + std::max(rows, 8 * width));
+}
+
 }  // namespace slimstep::ops

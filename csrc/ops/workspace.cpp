@@ -15,6 +15,7 @@ void* Workspace::take_bytes(std::int64_t bytes) {
   std::erase_if(overflow_, [&](const auto& piece) { return piece.first >= offset; });
   used_ += (std::max<std::int64_t>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment;
   peak_ = std::max(peak_, used_);
+  if (device_.is_meta()) return this;  // Any address will do, since no kernel reads it.
   if (used_ <= block_.numel()) return block_.data_ptr<std::uint8_t>() + offset;
   return overflow_.emplace_back(offset, allocate({used_ - offset}, at::kByte, device_))
       .second.data_ptr();
@@ -22,12 +23,12 @@ void* Workspace::take_bytes(std::int64_t bytes) {
 
 at::Tensor Workspace::take(at::IntArrayRef sizes, at::ScalarType type) {
   const auto width = static_cast<std::int64_t>(c10::elementSize(type));
-  return at::from_blob(take_bytes(c10::multiply_integers(sizes) * width), sizes,
-                       at::TensorOptions(device_).dtype(type));
+  return view(take_bytes(c10::multiply_integers(sizes) * width), sizes, type);
 }
 
-at::Tensor Workspace::view(float* data, at::IntArrayRef sizes) const {
-  return at::from_blob(data, sizes, at::TensorOptions(device_).dtype(at::kFloat));
+at::Tensor Workspace::view(void* data, at::IntArrayRef sizes, at::ScalarType type) const {
+  if (device_.is_meta()) return allocate(sizes, type, device_);
+  return at::from_blob(data, sizes, at::TensorOptions(device_).dtype(type));
 }
 
 void Workspace::reset() {

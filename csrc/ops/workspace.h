@@ -19,8 +19,9 @@ class Workspace {
   /// A contiguous tensor that does not own its memory.
   at::Tensor take(at::IntArrayRef sizes, at::ScalarType type);
 
-  /// Sees fp32 memory of this device as a tensor.
-  [[nodiscard]] at::Tensor view(float* data, at::IntArrayRef sizes) const;
+  /// Sees memory of this device as a tensor.
+  [[nodiscard]] at::Tensor view(void* data, at::IntArrayRef sizes,
+                                at::ScalarType type = at::kFloat) const;
 
   /// Takes everything back. What had to be allocated piecemeal is replaced by one piece.
   void reset();

@@ -1,8 +1,7 @@
-#include "csrc/projections/back_projection.h"
-
-#include "csrc/formats/int8.h"
+// From a direction of R's shape to the weights.
+#include "csrc/formats/basis.h"
 #include "csrc/ops/products.h"
-#include "csrc/projections/basis.h"
+#include "csrc/projections/projection.h"
 
 namespace slimstep::detail {
 namespace {
@@ -16,7 +15,7 @@ Factors factors_of(const Matrix& matrix, float* direction, Bucket& bucket) {
   const Layout& layout = matrix.param.layout;
   ops::Workspace& workspace = bucket.workspace;
   auto basis = [&](kernels::Side side, at::ScalarType as) {
-    return read_basis({matrix.param, matrix.index, side}, as, bucket.device, workspace);
+    return Basis{layout, *matrix.param.state, matrix.index, side}.read(as, bucket);
   };
   at::Tensor small = workspace.view(direction, {layout.moments_shard().rows, layout.rank});
   if (layout.two_sided) {
@@ -38,7 +37,8 @@ void project_back(const Matrix& matrix, float* direction, kernels::StepScalars s
   const at::Tensor& weights = matrix.all_weights;
   if (weights.is_cpu() && *matrix.skipped != 0) return;
   const Factors factors = factors_of(matrix, direction, bucket);
-  if (weights.is_cpu() && weights.scalar_type() == at::kFloat && ops::int8_of(weights) == nullptr) {
+  if (!weights.is_cuda() && matrix.param.format->memory(weights).scalar_type() == at::kFloat) {
+    if (weights.is_meta()) return;
     const double shrink = on_device != nullptr ? on_device->shrink : step.shrink;
     matrix.view(weights).addmm_(factors.rows, factors.cols.t(), 1 - shrink, -step.size);
     return;
@@ -67,7 +67,7 @@ void project_back(const Matrix& matrix, float* direction, kernels::StepScalars s
 void plan_back_projection(const Matrix& matrix, float* direction, kernels::StepScalars step,
                           const kernels::StepScalars* on_device, Bucket& bucket) {
   if (matrix.param.layout.shard.size() == 0) return;
-  bucket.back_products.emplace_back([matrix, direction, step, on_device, &bucket] {
+  bucket.call(Bucket::kLastStage, [matrix, direction, step, on_device, &bucket] {
     project_back(matrix, direction, step, on_device, bucket);
   });
 }

@@ -4,10 +4,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "csrc/engine/accumulation.h"
+#include "csrc/formats/basis.h"
 #include "csrc/ops/products.h"
-#include "csrc/projections/basis.h"
-#include "kernels/partition.h"
 
 namespace slimstep::detail {
 namespace {
@@ -16,8 +14,12 @@ using kernels::Distribution;
 using kernels::GenerateJob;
 using kernels::Side;
 
+constexpr int kGenerating = 0, kProjecting = 1;
+
+Projection kind_of(const Param& param) { return param.options->projection()->proj; }
+
 /// The job that generates this shard's part of one of P's sequences into the workspace.
-GenerateJob sequence(const Parameter& param, std::int64_t matrix, Distribution distribution,
+GenerateJob sequence(const Param& param, std::int64_t matrix, Distribution distribution,
                      ops::Workspace& workspace) {
   const Layout& layout = param.layout;
   std::int64_t first = layout.shard.reduced_offset(layout.side);
@@ -31,7 +33,7 @@ GenerateJob sequence(const Parameter& param, std::int64_t matrix, Distribution d
   }
   return {.distribution = distribution,
           .key = static_cast<std::uint64_t>(param.state->key),
-          .renewal = static_cast<std::uint32_t>(param.state->renewals),
+          .renewal = static_cast<std::uint32_t>(param.state->number("renewals")),
           .matrix = static_cast<std::uint32_t>(layout.first_matrix + matrix),
           .first = first,
           .count = end - first,
@@ -39,18 +41,18 @@ GenerateJob sequence(const Parameter& param, std::int64_t matrix, Distribution d
           .out = workspace.take<float>(end - first)};
 }
 
-at::Tensor dense_matrix(const Parameter& param, std::int64_t matrix, Side side,
-                        const ops::Device& device, ops::Workspace& workspace) {
+at::Tensor dense_matrix(const Param& param, std::int64_t matrix, Side side, Bucket& bucket) {
+  ops::Workspace& workspace = bucket.workspace;
   const Layout& layout = param.layout;
-  if (param.settings->proj == Projection::Svd) {
-    return read_basis({param, matrix, side}, at::kFloat, device, workspace);
+  if (kind_of(param) == Projection::Svd) {
+    return Basis{layout, *param.state, matrix, side}.read(at::kFloat, bucket);
   }
   auto generated = [&](Distribution distribution) {
     const GenerateJob job = sequence(param, matrix, distribution, workspace);
-    device.run_one(&kernels::Backend::generate, job);
-    return workspace.view(static_cast<float*>(job.out), {job.count});
+    bucket.device.run_one(&kernels::Backend::generate, job);
+    return workspace.view(job.out, {job.count});
   };
-  if (param.settings->proj == Projection::Random) {
+  if (kind_of(param) == Projection::Random) {
     return generated(Distribution::Normal).view({layout.reduced(), layout.rank});
   }
   const at::Tensor signs = generated(Distribution::Sign);
@@ -71,36 +73,38 @@ void dense_product(const Matrix& matrix, float* generated, float* out, Bucket& b
   const at::Tensor gradient = matrix.view(matrix.all_gradients);
   const at::Tensor basis = generated != nullptr
                                ? workspace.view(generated, {layout.reduced(), layout.rank})
-                               : read_basis({matrix.param, matrix.index, layout.side},
-                                            ops::operand_type(gradient), bucket.device, workspace);
+                               : Basis{layout, *matrix.param.state, matrix.index, layout.side}.read(
+                                     ops::operand_type(gradient), bucket);
   const at::Tensor result = workspace.view(out, {layout.moments_shard().rows, layout.rank});
   const at::Tensor one_sided =
       layout.two_sided ? workspace.take({layout.channels(), layout.rank}, at::kFloat) : result;
   ops::project(one_sided, layout.side == Side::Right ? gradient : gradient.t(), basis, workspace);
   if (!layout.two_sided) return;
-  const Basis left{matrix.param, matrix.index, Side::Left};
-  ops::multiply(result, read_basis(left, at::kFloat, bucket.device, workspace).t(), one_sided);
+  const Basis left{layout, *matrix.param.state, matrix.index, Side::Left};
+  ops::multiply(result, left.read(at::kFloat, bucket).t(), one_sided);
 }
 
 }  // namespace
 
 Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
-  const Parameter& param = matrix.param;
+  const Param& param = matrix.param;
   const Layout& layout = param.layout;
   if (param.accumulated) {
     return {param.accumulated->values[matrix.index].data_ptr<float>(), nullptr};
   }
-  const Projection kind = param.settings->proj;
+  const Projection kind = kind_of(param);
   ops::Workspace& workspace = bucket.workspace;
   auto generated = [&](Distribution distribution) {
-    return bucket.generate.emplace_back(sequence(param, matrix.index, distribution, workspace)).out;
+    const GenerateJob job = sequence(param, matrix.index, distribution, workspace);
+    bucket.add(kGenerating, &kernels::Backend::generate, job);
+    return job.out;
   };
 
   const Projected projected{workspace.take<float>(layout.moments_shard().size()),
                             workspace.take<float>(layout.channels())};
-  bucket.share(bucket.reduce_partials, layout, projected.values, layout.moments_shard().size(),
-               layout.other_terms());
-  bucket.share(bucket.reduce_partials, layout, matrix.skipped, 1, kOtherParts);
+  bucket.sum(kProjecting, layout, layout.other_terms(), projected.values,
+             layout.moments_shard().size());
+  bucket.sum(kProjecting, layout, kOtherParts, matrix.skipped, 1);
   if (layout.shard.size() == 0) {
     workspace.view(projected.values, {layout.moments_shard().size()}).zero_();
     workspace.view(projected.gradient_norms, {layout.channels()}).zero_();
@@ -117,49 +121,58 @@ Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
     job.factors = static_cast<float*>(generated(Distribution::Sign));
     if (job.rank > 1) job.shifts = static_cast<std::int32_t*>(generated(Distribution::Shift));
   } else if (layout.rank == 1 && !layout.two_sided) {
+    const Basis basis{layout, *param.state, matrix.index, layout.side};
     job.factors = kind == Projection::Random ? static_cast<float*>(generated(Distribution::Normal))
-                                             : read_basis({param, matrix.index, layout.side},
-                                                          at::kFloat, bucket.device, workspace)
-                                                   .data_ptr<float>();
+                                             : ops::element<float>(basis.read(at::kFloat, bucket));
   } else {
     auto* normals =
         kind == Projection::Random ? static_cast<float*>(generated(Distribution::Normal)) : nullptr;
-    bucket.products.emplace_back([matrix, normals, projected, &bucket] {
+    bucket.call(kProjecting, [matrix, normals, projected, &bucket] {
       dense_product(matrix, normals, projected.values, bucket);
     });
   }
   job.partials = workspace.take<float>(kernels::partial_floats(job));
-  (job.rank > 1 ? bucket.sketch : bucket.reduce).push_back(job);
-
+  bucket.add(kProjecting, job.rank > 1 ? &kernels::Backend::sketch : &kernels::Backend::reduce,
+             job);
   return projected;
 }
 
-std::int64_t workspace_estimate(const Parameter& param) {
+std::int64_t ProjectedRule::most_scratch(const Param& param) const {
   const Layout& layout = param.layout;
   if (!layout.projected()) return 0;
-  const kernels::ReduceJob whole{
-      .gradient = {},
-      .shard = layout.whole(),
-      .side = layout.side,
-      .rank = param.settings->proj == Projection::Sketch ? layout.rank : 1};
-  const std::int64_t p_cols = param.settings->proj == Projection::Random ? layout.rank : 2;
+  const kernels::ReduceJob whole{.gradient = {},
+                                 .shard = layout.whole(),
+                                 .side = layout.side,
+                                 .rank = kind_of(param) == Projection::Sketch ? layout.rank : 1};
+  const std::int64_t p_cols = kind_of(param) == Projection::Random ? layout.rank : 2;
   return 4 * (whole.shard.channels(layout.side) * (layout.rank + 4) +
               whole.shard.reduced(layout.side) * p_cols + kernels::partial_floats(whole));
 }
 
-at::Tensor dense_projection(Parameter param, Side side) {
+std::vector<at::Tensor> dense_projections(Params all, const at::Tensor& weights) {
+  const auto found = std::find_if(
+      all.begin(), all.end(), [&](const Param& param) { return param.weights.is_same(weights); });
+  TORCH_CHECK_VALUE(found != all.end(), "the tensor is not one of this optimizer's parameters");
+  Param param = *found;
+  TORCH_CHECK_VALUE(param.layout.projected(), param.describe(), " is not projected");
+  TORCH_CHECK_VALUE(param.state->exists(), param.describe(), " has had no step yet");
+  if (!check_state(param, *param.state)) *param.state = converted_state(param, *param.state);
   param.layout.shard = param.layout.whole();
   const Layout& layout = param.layout;
-  const c10::DeviceGuard guard(param.tensor.device());
-  const ops::Device device = ops::Device::open(param.tensor.device());
-  ops::Workspace workspace(device.id);
-  const at::Tensor all = at::zeros({layout.matrices, layout.shard.reduced(side), layout.rank},
-                                   at::dtype(at::kFloat).device(device.id));
-  for (std::int64_t matrix = 0; matrix < layout.matrices; ++matrix) {
-    all[matrix].copy_(dense_matrix(param, matrix, side, device, workspace));
-    workspace.reset();
+  const c10::DeviceGuard guard(param.device());
+  ops::Workspace workspace(param.device());
+  Bucket bucket(ops::Device::open(param.device()), workspace);
+  std::vector<at::Tensor> sides;
+  for (const Side side : basis_sides(layout)) {
+    const at::DimVector sizes = layout.stacked({layout.shard.reduced(side), layout.rank});
+    const at::Tensor& dense =
+        sides.emplace_back(at::zeros(sizes, at::dtype(at::kFloat).device(param.device())));
+    for (std::int64_t matrix = 0; matrix < layout.matrices; ++matrix) {
+      (layout.is_stack ? dense[matrix] : dense).copy_(dense_matrix(param, matrix, side, bucket));
+      workspace.reset();
+    }
   }
-  return all.view(layout.stacked({layout.shard.reduced(side), layout.rank}));
+  return sides;
 }
 
 }  // namespace slimstep::detail

@@ -7,23 +7,25 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "csrc/formats/basis.h"
 #include "csrc/ops/subspace.h"
-#include "csrc/projections/basis.h"
-#include "csrc/sharding/collectives.h"
 
 namespace slimstep::detail {
 namespace {
 
 constexpr std::int64_t kExtraColumns = 16;
 constexpr double kSettledCosine = 0.4;
+constexpr std::int64_t kCosineWindow = 5;  ///< How many renewals `lazy_renewal` looks back on.
+
+bool has_basis(const Param& param) { return param.options->projection()->proj == Projection::Svd; }
 
 /// Normal columns from the parameter's own generator, so that a resumed run draws the same ones.
-at::Tensor random_columns(const Parameter& param, std::int64_t matrix, std::int64_t rows,
+at::Tensor random_columns(const Param& param, std::int64_t matrix, std::int64_t rows,
                           std::int64_t cols, const ops::Device& device) {
   at::Tensor out = at::empty({rows, cols}, at::dtype(at::kFloat).device(device.id));
   device.run_one(&kernels::Backend::generate,
                  {.key = static_cast<std::uint64_t>(param.state->key),
-                  .renewal = static_cast<std::uint32_t>(param.state->renewals),
+                  .renewal = static_cast<std::uint32_t>(param.state->number("renewals")),
                   .matrix = static_cast<std::uint32_t>(param.layout.first_matrix + matrix),
                   .count = out.numel(),
                   .rank = rows,
@@ -32,8 +34,8 @@ at::Tensor random_columns(const Parameter& param, std::int64_t matrix, std::int6
 }
 
 /// Whether subspace iteration is asked for or, under "auto", is the faster at this shape.
-bool iterates(const Parameter& param) {
-  const SvdMethod method = param.settings->svd_method;
+bool iterates(const Param& param) {
+  const SvdMethod method = param.options->projection()->svd_method;
   if (method != SvdMethod::Auto) return method == SvdMethod::Randomized;
   const kernels::Shard whole = param.layout.whole();
   const std::int64_t smaller = std::min(whole.rows, whole.cols);
@@ -42,7 +44,7 @@ bool iterates(const Parameter& param) {
 
 /// The gradient's leading right singular vectors and, if two-sided, its left ones before them.
 /// Empty if it has none, or the solver fails.
-std::vector<at::Tensor> leading_vectors(const Parameter& param, std::int64_t matrix,
+std::vector<at::Tensor> leading_vectors(const Param& param, std::int64_t matrix,
                                         const at::Tensor& gradient, const ops::Device& device) {
   const auto [least, most] = at::aminmax(gradient.is_contiguous() ? gradient : gradient.t());
   const auto largest = least.abs().maximum(most.abs()).item<float>();
@@ -66,40 +68,29 @@ std::vector<at::Tensor> leading_vectors(const Parameter& param, std::int64_t mat
   }
 }
 
-/// Adding zeros is exact, so a sum can stand in for a gather here and for a broadcast below.
-at::Tensor gathered(const Layout& layout, const at::Tensor& part) {
-  const kernels::Shard& shard = layout.shard;
-  at::Tensor whole = at::zeros({shard.global_rows, shard.global_cols}, part.options());
-  whole.narrow(0, shard.row_offset, shard.rows).narrow(1, shard.col_offset, shard.cols).copy_(part);
-  sum_over_ranks(std::array{Partial{&layout, whole, kOtherParts}});
-  return whole;
-}
-
-/// `leading_vectors` on the side that is reduced. One rank of a sharded matrix works them out for
-/// all, since solvers do not give the same bits everywhere.
-std::vector<at::Tensor> agreed_vectors(const Parameter& param, std::int64_t matrix,
-                                       const at::Tensor& gradient, const ops::Device& device) {
-  const Layout& layout = param.layout;
-  auto solve = [&](const at::Tensor& whole) {
-    return leading_vectors(param, matrix, layout.side == kernels::Side::Left ? whole.t() : whole,
-                           device);
-  };
+/// `solve`'s vectors, or none. One rank of a sharded matrix works them out for all, since solvers
+/// do not give the same bits everywhere.
+template <class Solve>
+std::vector<at::Tensor> agreed_vectors(const Layout& layout, const at::Tensor& gradient,
+                                       Solve solve) {
   if (layout.placement == nullptr) return solve(gradient);
-  const std::vector<Axis>& axes = layout.placement->axes;
-  const bool solves = std::all_of(axes.begin(), axes.end(), [&](const Axis& axis) {
-    return axis.coordinate == 0 || layout.ranks_along(axis) == kOtherMatrices;
-  });
-  const at::Tensor whole = gathered(layout, gradient);
-  const std::vector<at::Tensor> found = solves ? solve(whole) : std::vector<at::Tensor>{};
+  const Placement& placement = *layout.placement;
+  const kernels::Shard whole = layout.whole();
   std::vector<at::Tensor> vectors;
-  for (const kernels::Side side : basis_sides(layout)) {
-    const at::Tensor sent =
-        at::zeros({layout.whole().reduced(side), layout.rank}, whole.options().dtype(at::kFloat));
-    if (!found.empty()) sent.copy_(found[vectors.size()]);
-    sum_over_ranks(std::array{Partial{&layout, sent, kOtherParts | kReplicas}});
-    vectors.push_back(sent);
+  if (is_first_on(placement, layout.axes_of(kReplicas))) {
+    const Cuts cuts =
+        placement.cuts(layout.is_stack ? at::DimVector{-1, 0, 1} : at::DimVector{0, 1});
+    std::optional<at::Tensor> all = gathered(placement, cuts, {whole.rows, whole.cols}, gradient);
+    if (all) vectors = solve(*all = all->contiguous());
   }
-  if (!vectors.back().any().item<bool>()) vectors.clear();
+  const auto sides = basis_sides(layout);
+  vectors.resize(sides.size());
+  for (std::size_t i = 0; i < sides.size(); ++i) {
+    const at::Tensor sent = gradient.new_zeros({whole.reduced(sides[i]), layout.rank}, at::kFloat);
+    vectors[i] = vectors[i].defined() ? sent.copy_(vectors[i]) : sent;
+    broadcast(placement, layout.axes_of(kOtherParts | kReplicas), sent);
+  }
+  if (gradient.is_meta() || !vectors.back().any().item<bool>()) vectors.clear();
   return vectors;
 }
 
@@ -107,29 +98,31 @@ std::vector<at::Tensor> agreed_vectors(const Parameter& param, std::int64_t matr
 /// Returns the mean cosine between the old vectors and the new.
 double replace_aligned(const Basis& basis, const at::Tensor& vectors, const ops::Device& device) {
   ops::Workspace workspace(device.id);
-  const at::Tensor cosines =
-      read_whole_basis(basis, at::kFloat, device, workspace).mul(vectors).sum(0);
-  write_basis(basis, at::where(cosines.lt(0), vectors.neg(), vectors));
+  const at::Tensor cosines = basis.read_whole(at::kFloat, device, workspace).mul(vectors).sum(0);
+  basis.write(at::where(cosines.lt(0), vectors.neg(), vectors));
   return cosines.abs().mean().item<double>();
 }
 
 /// Returns the mean cosine between the matrix's old and new vectors. On failure, returns nothing
 /// and leaves a usable basis.
-std::optional<double> renew_matrix(const Parameter& param, std::int64_t matrix,
+std::optional<double> renew_matrix(const Param& param, std::int64_t matrix,
                                    const at::Tensor& gradient, bool is_first,
                                    const ops::Device& device) {
   const Layout& layout = param.layout;
-  const std::vector<at::Tensor> vectors = agreed_vectors(param, matrix, gradient, device);
+  const std::vector<at::Tensor> vectors =
+      agreed_vectors(layout, gradient, [&](const at::Tensor& whole) {
+        return leading_vectors(param, matrix,
+                               layout.side == kernels::Side::Left ? whole.t() : whole, device);
+      });
   const auto sides = basis_sides(layout);
   double cosine_sum = 0;
   for (std::size_t i = 0; i < sides.size(); ++i) {
-    const Basis basis{param, matrix, sides[i]};
+    const Basis basis{layout, *param.state, matrix, sides[i]};
     if (!vectors.empty()) {
       cosine_sum += replace_aligned(basis, vectors[i], device);
     } else if (is_first) {
-      write_basis(basis,
-                  ops::orthonormalized(random_columns(
-                      param, matrix, layout.whole().reduced(sides[i]), layout.rank, device)));
+      basis.write(ops::orthonormalized(
+          random_columns(param, matrix, layout.whole().reduced(sides[i]), layout.rank, device)));
     }
   }
   if (vectors.empty()) return std::nullopt;
@@ -137,13 +130,13 @@ std::optional<double> renew_matrix(const Parameter& param, std::int64_t matrix,
 }
 
 /// Doubles the gap between renewals once they have stopped moving the basis much.
-void note_cosine(const Parameter& param, double cosine) {
-  const at::Tensor& recent = param.state->basis_cosines;
+void note_cosine(const Param& param, double cosine) {
+  const at::Tensor& recent = param.state->tensor("basis_cosines");
   recent.copy_(recent.roll(1));
   recent[0].fill_(cosine);
-  if (param.settings->lazy_renewal && recent.min().item<double>() >= 0 &&
+  if (param.options->projection()->lazy_renewal && recent.min().item<double>() >= 0 &&
       recent.mean().item<double>() >= kSettledCosine) {
-    ++param.state->gap_doublings;
+    ++param.state->numbers.at("gap_doublings");
   }
 }
 
@@ -152,22 +145,23 @@ struct Tally {
 };
 
 /// Ranks that hold other matrices of a stack must agree on when the next renewal is.
-Tally over_stack(const Tally& own, const Parameter& param) {
+Tally over_stack(const Tally& own, const Param& param) {
   const at::Tensor sums = at::tensor({own.renewed, own.failed, own.cosine_sum},
-                                     param.tensor.options().dtype(at::kDouble));
-  sum_over_ranks(std::array{Partial{&param.layout, sums, kOtherMatrices}});
+                                     param.weights.options().dtype(at::kDouble));
+  sum_over_ranks(std::array{param.layout.partial(sums, kOtherMatrices)});
   return {sums[0].item<double>(), sums[1].item<double>(), sums[2].item<double>()};
 }
 
 /// Renews every matrix's basis if `all`, and otherwise those whose last renewal failed.
-void renew_basis(const Parameter& param, bool all) {
-  const c10::DeviceGuard guard(param.tensor.device());
-  const ops::Device device = ops::Device::open(param.tensor.device());
-  const at::Tensor gradients = param.tensor.grad().resolve_neg().contiguous();
+void renew_basis(const Param& param, bool all) {
+  const c10::DeviceGuard guard(param.device());
+  const ops::Device device = ops::Device::open(param.device());
+  const at::Tensor gradients = param.gradient.resolve_neg().contiguous();
   const Layout& layout = param.layout;
-  ParamState& state = *param.state;
-  const bool is_first = all && state.renewals == 1;
-  const at::Tensor stale = state.basis_stale.to(at::kCPU, at::kBool, false, /*copy=*/true);
+  State& state = *param.state;
+  const bool is_first = all && state.number("renewals") == 1;
+  const at::Tensor stale =
+      state.tensor("basis_stale").to(at::kCPU, at::kBool, false, /*copy=*/true);
   const at::Tensor matrices =
       gradients.view({layout.matrices, layout.shard.rows, layout.shard.cols});
   Tally tally;
@@ -180,37 +174,61 @@ void renew_basis(const Parameter& param, bool all) {
     tally.cosine_sum += cosine.value_or(0);
   }
   if (layout.placement != nullptr && layout.is_stack) tally = over_stack(tally, param);
-  state.basis_stale.copy_(stale);
-  state.stale_count = static_cast<std::int64_t>(tally.failed);
+  state.tensor("basis_stale").copy_(stale);
+  state.numbers.at("stale_count") = static_cast<std::int64_t>(tally.failed);
   if (all && !is_first && tally.renewed > 0) note_cosine(param, tally.cosine_sum / tally.renewed);
 }
 
-bool is_due(const Parameter& param, std::int64_t step) {
-  const ParamState& state = *param.state;
-  const std::int64_t doublings = std::clamp<std::int64_t>(state.gap_doublings, 0, 62);
-  return state.renewals == 0 ||
-         (step - state.renewed_at) >> doublings >= param.settings->update_proj_gap;
+bool is_due(const Param& param) {
+  const State& state = *param.state;
+  const std::int64_t doublings = std::clamp<std::int64_t>(state.number("gap_doublings"), 0, 62);
+  return state.number("renewals") == 0 || (state.step + 1 - state.number("renewed_at")) >>
+                                              doublings >=
+                                              param.options->projection()->update_proj_gap;
 }
 
 }  // namespace
 
-bool next_step_renews(const Parameter& param) {
-  return is_due(param, param.state->step + 1) || param.state->stale_count > 0;
+void list_renewal_slots(const Param& param, Slots& slots) {
+  const Layout& layout = param.layout;
+  slots.numbers.append({{"renewals"}, {"renewed_at"}});
+  if (!has_basis(param)) return;
+  slots.numbers.append({{"gap_doublings"}, {"stale_count"}});
+  list_basis_slots(param, slots);
+  slots.tensors.append({{"basis_stale", {layout.matrices}, at::kBool, layout.matrix_dims()},
+                        {"basis_cosines", {kCosineWindow}, at::kFloat, {}, /*initial=*/-1}});
 }
 
-void renew_if_due(const Parameter& param) {
-  ParamState& state = *param.state;
+bool next_step_renews(const Param& param) {
+  return is_due(param) || param.state->number("stale_count") > 0;
+}
+
+void renew_if_due(const Param& param) {
+  State& state = *param.state;
   if (!next_step_renews(param)) return;
-  const bool due = is_due(param, state.step + 1);
-  if (due) ++state.renewals;
+  const bool due = is_due(param);
+  if (due) ++state.numbers.at("renewals");
   try {
-    if (param.layout.basis_bits != 0) renew_basis(param, due);
+    if (has_basis(param)) renew_basis(param, due);
   } catch (...) {
     // Running out of memory is likeliest here, and the next step must then try again.
-    if (due) --state.renewals;
+    if (due) --state.numbers.at("renewals");
     throw;
   }
-  if (due) state.renewed_at = state.step + 1;
+  if (due) state.numbers.at("renewed_at") = state.step + 1;
+}
+
+std::int64_t rehearse_renewal(const Param& param) {
+  if (!has_basis(param)) return 0;
+  const Layout& layout = param.layout;
+  agreed_vectors(layout, param.weights.new_empty({layout.shard.rows, layout.shard.cols}),
+                 [](const at::Tensor&) { return std::vector<at::Tensor>(); });
+  const kernels::Shard whole = layout.whole();
+  const std::int64_t gradient = whole.size() * param.weights.element_size();
+  const std::int64_t in_fp32 = param.weights.scalar_type() == at::kFloat ? 0 : 4 * whole.size();
+  const std::int64_t width = iterates(param) ? layout.rank + kExtraColumns : 0;
+  return (whole.size() > layout.shard.size() ? gradient : 0) + in_fp32 +
+         ops::subspace_bytes(whole.channels(layout.side), whole.reduced(layout.side), width);
 }
 
 }  // namespace slimstep::detail

@@ -1,14 +1,18 @@
 // When P changes, and how a stored one is found.
 #pragma once
 
-#include "csrc/engine/param.h"
-#include "csrc/ops/device.h"
+#include "csrc/engine/storage.h"
 
 namespace slimstep::detail {
 
-bool next_step_renews(const Parameter& param);
+void list_renewal_slots(const Param& param, Slots& slots);
+
+bool next_step_renews(const Param& param);
 
 /// Renews a projected parameter's P if its next step is due to, or if the last renewal failed.
-void renew_if_due(const Parameter& param);
+void renew_if_due(const Param& param);
+
+/// See `Rule::rehearse_prepare`.
+std::int64_t rehearse_renewal(const Param& param);
 
 }  // namespace slimstep::detail

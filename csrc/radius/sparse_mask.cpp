@@ -19,36 +19,17 @@ using kernels::Backend;
 using kernels::ceil_div;
 using kernels::kChunkLength;
 using kernels::SelectJob;
-using kernels::StateFormat;
-
-kernels::Moments kernel_moments(const AdamWUpdate& update) {
-  const bool is_bf16 = update.exp_avg.scalar_type() == at::kBFloat16;
-  kernels::Moments moments{.first = update.exp_avg.data_ptr(),
-                           .second = update.exp_avg_sq.data_ptr(),
-                           .format = is_bf16 ? StateFormat::BF16 : StateFormat::F32};
-  if (update.moment_scales) {
-    moments.scales = static_cast<kernels::MomentScales*>(update.moment_scales->data_ptr());
-    moments.format = StateFormat::Int8;
-  }
-  return moments;
-}
 
 /// The same update, with moments that the kernel can read beside the weights as they lie.
-AdamWUpdate in_weights_order(AdamWUpdate update, const Device& device) {
+AdamWUpdate in_weights_order(AdamWUpdate update) {
   const at::Tensor& weights = update.weights;
-  if (update.moment_scales) {
+  detail::Moments& moments = update.moments;
+  if (moments.scales.defined()) {
     if (weights.is_contiguous()) return update;
-    AdamWUpdate decoded = update;
-    decoded.exp_avg = at::empty(weights.sizes(), weights.options().dtype(at::kFloat));
-    decoded.exp_avg_sq = at::empty_like(decoded.exp_avg);
-    decoded.moment_scales.reset();
-    device.run_one(
-        &Backend::recode,
-        {.from = kernel_moments(update), .to = kernel_moments(decoded), .count = weights.numel()});
-    update = decoded;
+    moments = moments.decoded();
   }
-  const auto type = update.exp_avg.scalar_type() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
-  for (at::Tensor* moment : {&update.exp_avg, &update.exp_avg_sq}) {
+  const at::ScalarType type = moments.codec->first;
+  for (at::Tensor* moment : {&moments.first, &moments.second}) {
     if (moment->scalar_type() == type && moment->strides() == weights.strides()) continue;
     *moment = at::empty_like(weights, at::dtype(type)).copy_(*moment);
   }
@@ -125,7 +106,7 @@ SparseMask::SparseMask(std::int64_t count, std::int64_t kept, at::Device device)
 
 void SparseMask::select(const AdamWUpdate& update) const {
   if (kept == count || kept == 0) return;
-  for (const at::Tensor& tensor : {update.weights, update.exp_avg, update.exp_avg_sq}) {
+  for (const at::Tensor& tensor : {update.weights, update.moments.first, update.moments.second}) {
     TORCH_CHECK_VALUE(is_plain(tensor) && tensor.numel() == count &&
                           tensor.device() == bits.device() && tensor.is_non_overlapping_and_dense(),
                       "a parameter or its state has changed shape or device since Radius was made");
@@ -133,12 +114,12 @@ void SparseMask::select(const AdamWUpdate& update) const {
   const c10::NoGradGuard no_grad;
   const c10::DeviceGuard guard(bits.device());
   const Device device = Device::open(bits.device());
-  const AdamWUpdate ordered = in_weights_order(update, device);
+  const AdamWUpdate ordered = in_weights_order(update);
   auto correction = [&](double beta) {
     return static_cast<float>(1 / (1 - std::pow(beta, ordered.step)));
   };
   SelectJob job{.weights = {ordered.weights.data_ptr(), dtype_of(ordered.weights)},
-                .moments = kernel_moments(ordered),
+                .moments = ordered.moments.operand(),
                 .count = count,
                 .first_correction = correction(ordered.beta1),
                 .second_correction = correction(ordered.beta2),

@@ -1,14 +1,15 @@
 // The elements of a gradient that Radius sends, and the sum of those that it has held back.
 #pragma once
 
+#include "csrc/formats/codecs.h"
 #include "csrc/ops/device.h"
 
 namespace slimstep::ops {
 
 /// What AdamW's last update of a parameter was made of.
 struct AdamWUpdate {
-  at::Tensor weights, exp_avg, exp_avg_sq;
-  std::optional<at::Tensor> moment_scales;  ///< Only with 8-bit moments.
+  at::Tensor weights;
+  detail::Moments moments;
   double step, beta1, beta2, eps, weight_decay;
 };
 

@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "csrc/engine/backward.h"
+#include "csrc/engine/backward/mode.h"
 #include "csrc/ops/device.h"
 #include "csrc/ops/norm.h"
 

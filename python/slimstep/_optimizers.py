@@ -7,6 +7,12 @@ from torch import Tensor
 from slimstep._optim.base import Optimizer, Params
 
 
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's `locals()` as keywords. Signatures list them for positional calls."""
+    named = {key: it for key, it in given.items() if key not in ("self", "options", "__class__")}
+    return named | dict(given["options"])
+
+
 class AdamW(Optimizer):
     """`torch.optim.AdamW`'s rule in one fused pass, with smaller state if asked."""
 
@@ -22,15 +28,7 @@ class AdamW(Optimizer):
         amsgrad: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            **options,
-        )
+        super().__init__(**_arguments(locals()))
 
 
 class APOLLOAdamW(Optimizer):
@@ -55,17 +53,7 @@ class APOLLOAdamW(Optimizer):
         no_deprecation_warning: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            correct_bias=correct_bias,
-            scale_front=scale_front,
-            disable_nl=disable_nl,
-            **options,
-        )
+        super().__init__(**_arguments(locals()))
 
 
 class APOLLOMini(APOLLOAdamW):
@@ -94,15 +82,7 @@ class GaLoreAdamW(Optimizer):
         no_deprecation_warning: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            correct_bias=correct_bias,
-            **options,
-        )
+        super().__init__(**_arguments(locals()))
 
 
 class GaLoreAdafactor(Optimizer):
@@ -124,19 +104,7 @@ class GaLoreAdafactor(Optimizer):
         warmup_init: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            eps=eps,
-            clip_threshold=clip_threshold,
-            decay_rate=decay_rate,
-            beta1=beta1,
-            weight_decay=weight_decay,
-            scale_parameter=scale_parameter,
-            relative_step=relative_step,
-            warmup_init=warmup_init,
-            **options,
-        )
+        super().__init__(**_arguments(locals()))
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         super()._check_keys(group)
@@ -172,15 +140,7 @@ class SCSAdamW(Optimizer):
         max_lambda: float = 0.9,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            beta2=beta2,
-            eps=eps,
-            weight_decay=weight_decay,
-            max_lambda=max_lambda,
-            **options,
-        )
+        super().__init__(**_arguments(locals()))
 
 
 class _EightBit(Optimizer):
@@ -202,18 +162,8 @@ class _EightBit(Optimizer):
         **options: Any,
     ) -> None:
         # 32 is the default in bitsandbytes too, whose 8-bit classes take no notice of it.
-        if optim_bits != 32:
-            options["optim_bits"] = optim_bits
         super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            args=args,
-            min_8bit_size=min_8bit_size,
-            **options,
+            **_arguments(locals()) | ({"optim_bits": None} if optim_bits == 32 else {})
         )
 
 

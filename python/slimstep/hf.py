@@ -4,7 +4,8 @@ import ast
 import contextlib
 import math
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -17,21 +18,33 @@ __all__ = ["create_optimizer", "optimizer_cls_and_kwargs"]
 
 _LAYERWISE = "_layerwise"
 _OUTER_COMMA = re.compile(r",(?![^()\[\]]*[)\]])")
-_PROJECTED: dict[str, type[Optimizer]] = {
-    "apollo_adamw": ours.APOLLOAdamW,
-    "galore_adamw": ours.GaLoreAdamW,
-    "galore_adamw_8bit": ours.GaLoreAdamW8bit,
-    "galore_adafactor": ours.GaLoreAdafactor,
+
+
+class _Choice(NamedTuple):
+    cls: type[Optimizer]
+    # What it is given: "targets" of the model, the "model", or Trainer's own "groups".
+    takes: Literal["targets", "model", "groups"] = "targets"
+    # Whether it has Adam's betas and eps, and the options that Trainer would add.
+    is_adam: bool = True
+    options: Mapping[str, Any] = {}
+
+
+_ADAFACTOR = {"relative_step": False, "scale_parameter": False}
+_PROJECTED = {
+    "apollo_adamw": _Choice(ours.APOLLOAdamW),
+    "galore_adamw": _Choice(ours.GaLoreAdamW),
+    "galore_adamw_8bit": _Choice(ours.GaLoreAdamW8bit),
+    "galore_adafactor": _Choice(ours.GaLoreAdafactor, is_adam=False, options=_ADAFACTOR),
 }
-_CLASSES: dict[str, type[Optimizer]] = {
+_CHOICES = {
     **_PROJECTED,
-    **{name + _LAYERWISE: cls for name, cls in _PROJECTED.items()},
-    "adamw_torch": ours.AdamW,
-    "adamw_torch_fused": ours.AdamW,
-    "adamw_8bit": ours.AdamW8bit,
-    "adamw_bnb_8bit": ours.AdamW8bit,
-    "paged_adamw_32bit": ours.AdamW,
-    "paged_adamw_8bit": ours.AdamW8bit,
+    **{name + _LAYERWISE: choice for name, choice in _PROJECTED.items()},
+    "adamw_torch": _Choice(ours.AdamW, "groups"),
+    "adamw_torch_fused": _Choice(ours.AdamW, "groups"),
+    "adamw_8bit": _Choice(ours.AdamW8bit, "model"),
+    "adamw_bnb_8bit": _Choice(ours.AdamW8bit, "model"),
+    "paged_adamw_32bit": _Choice(ours.AdamW, "groups", options={"state_bits": 32}),
+    "paged_adamw_8bit": _Choice(ours.AdamW8bit, "model"),
 }
 
 
@@ -39,14 +52,12 @@ def create_optimizer(model: nn.Module, training_args: Any) -> Optimizer:
     """For `Trainer(optimizers=(optimizer, None))`."""
     name = _checked_name(training_args)
     _refuse_int8_checkpoints(model, training_args)
-    cls, options = _CLASSES[name], _options(name, training_args)
-    optimizer: Optimizer
-    if cls is ours.AdamW:
-        optimizer = cls(_trainers_groups(model), **options)
-    elif cls is ours.AdamW8bit:
-        optimizer = cls(model, **options)
-    else:
-        optimizer = cls(model, target_modules=_targets(training_args), **options)
+    choice, options = _CHOICES[name], _options(name, training_args)
+    if choice.takes == "targets":
+        options["target_modules"] = _targets(training_args)
+    optimizer = choice.cls(
+        _trainers_groups(model) if choice.takes == "groups" else model, **options
+    )
     if name.startswith("paged_"):
         foreign_keys.warn_of_no_paging(f"optim={name!r}")
     if name.endswith(_LAYERWISE):
@@ -95,8 +106,8 @@ class _Factory:
 
 def _checked_name(args: Any) -> str:
     name = str(getattr(args.optim, "value", args.optim))
-    if name not in _CLASSES:
-        raise ValueError(f"slimstep has no optim={name!r}; it has {', '.join(_CLASSES)}")
+    if name not in _CHOICES:
+        raise ValueError(f"slimstep has no optim={name!r}; it has {', '.join(_CHOICES)}")
     if name.endswith(_LAYERWISE) and (obstacle := _layerwise_obstacle(args)):
         raise ValueError(
             f"optim={name!r} steps during backward, so it cannot work with {obstacle}, or use "
@@ -136,12 +147,9 @@ def _refuse_int8_checkpoints(model: nn.Module, args: Any) -> None:
 
 def _options(name: str, args: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    if _CLASSES[name] is ours.GaLoreAdafactor:
-        options |= {"relative_step": False, "scale_parameter": False}
-    else:
+    options |= _CHOICES[name].options
+    if _CHOICES[name].is_adam:
         options |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    if name == "paged_adamw_32bit":
-        options["state_bits"] = 32
     for entry in filter(str.strip, _OUTER_COMMA.split(args.optim_args or "")):
         key, equals, text = map(str.strip, entry.partition("="))
         if not equals:

@@ -9,8 +9,7 @@ class ApolloOptions : public detail::ProjectedOptions<ApolloOptions> {
 
  public:
   ApolloOptions(double lr = 1e-3) {  // NOLINT(google-explicit-constructor): as torch's are
-    settings.method = detail::Method::Apollo;
-    this->lr(lr);
+    this->lr(lr).proj(Projection::Random);
   }
 
   /// APOLLO-Mini: rank 1, and one scale for each tensor.
@@ -18,24 +17,25 @@ class ApolloOptions : public detail::ProjectedOptions<ApolloOptions> {
     return ApolloOptions(lr).rank(1).scale_type(ScaleType::Tensor).scale(128);
   }
 
-  SLIMSTEP_OPTION(lr)
-  SLIMSTEP_OPTION(betas)
-  SLIMSTEP_OPTION(eps)
-  SLIMSTEP_OPTION(correct_bias)
-  SLIMSTEP_OPTION(proj)
-  SLIMSTEP_OPTION(scale_type)
-  SLIMSTEP_OPTION(scale_front)
-  SLIMSTEP_OPTION(disable_nl)
+  [[nodiscard]] const detail::Rule& rule() const override;
+
+  detail::AdamFields adam;
+  SLIMSTEP_OPTION(adam, betas)
+  SLIMSTEP_OPTION(adam, eps)
+  SLIMSTEP_OPTION(adam, correct_bias)
+  SLIMSTEP_OPTION(projected, proj)
+
+  struct {
+    ScaleType scale_type = ScaleType::Channel;
+    bool scale_front = false;
+    bool disable_nl = false;
+  } own;
+  SLIMSTEP_OPTION(own, scale_type)
+  SLIMSTEP_OPTION(own, scale_front)
+  SLIMSTEP_OPTION(own, disable_nl)
 };
 
 /// APOLLO (Zhu et al. 2024): the gradient, scaled as Adam would scale a small projection of it.
-class Apollo : public Optimizer {
- public:
-  explicit Apollo(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                  const ApolloOptions& defaults = {})
-      : Optimizer(groups, defaults) {}
-  explicit Apollo(std::vector<torch::Tensor> params, const ApolloOptions& defaults = {})
-      : Optimizer(std::move(params), defaults) {}
-};
+using Apollo = detail::OptimizerWith<ApolloOptions>;
 
 }  // namespace slimstep

@@ -6,7 +6,7 @@
 namespace slimstep {
 
 namespace detail {
-class Engine;
+struct Driver;
 }
 
 /// Controls what `Optimizer::step_in_backward` started. Dropping it changes nothing.
@@ -21,12 +21,12 @@ class BackwardHandle {
 
  private:
   friend class Optimizer;
-  explicit BackwardHandle(const std::shared_ptr<detail::Engine>& engine);
+  explicit BackwardHandle(const std::shared_ptr<detail::Driver>& driver);
 
   /// Null once the mode has been removed or replaced.
-  [[nodiscard]] std::shared_ptr<detail::Engine> engine() const;
+  [[nodiscard]] std::shared_ptr<detail::Driver> driver() const;
 
-  std::weak_ptr<detail::Engine> engine_;
+  std::weak_ptr<detail::Driver> driver_;
   std::int64_t ticket_;
 };
 

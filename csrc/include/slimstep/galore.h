@@ -9,26 +9,19 @@ class GaLoreOptions : public detail::ProjectedOptions<GaLoreOptions> {
 
  public:
   GaLoreOptions(double lr = 1e-3) {  // NOLINT(google-explicit-constructor): as torch's are
-    settings.method = detail::Method::GaLore;
-    settings.proj = Projection::Svd;
     this->lr(lr).scale(0.25);
   }
 
-  SLIMSTEP_OPTION(lr)
-  SLIMSTEP_OPTION(betas)
-  SLIMSTEP_OPTION(eps)
-  SLIMSTEP_OPTION(correct_bias)
+  [[nodiscard]] const detail::Rule& rule() const override;
+
+  detail::AdamFields adam;
+  SLIMSTEP_OPTION(adam, betas)
+  SLIMSTEP_OPTION(adam, eps)
+  SLIMSTEP_OPTION(adam, correct_bias)
 };
 
 /// GaLore (Zhao et al. 2024): Adam in the subspace of the gradient's leading singular vectors.
-class GaLore : public Optimizer {
- public:
-  explicit GaLore(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                  const GaLoreOptions& defaults = {})
-      : Optimizer(groups, defaults) {}
-  explicit GaLore(std::vector<torch::Tensor> params, const GaLoreOptions& defaults = {})
-      : Optimizer(std::move(params), defaults) {}
-};
+using GaLore = detail::OptimizerWith<GaLoreOptions>;
 
 class GaLoreAdafactorOptions : public detail::ProjectedOptions<GaLoreAdafactorOptions> {
   using Self = GaLoreAdafactorOptions;
@@ -37,8 +30,6 @@ class GaLoreAdafactorOptions : public detail::ProjectedOptions<GaLoreAdafactorOp
   /// Without `lr`, the step's size follows the step count. With it, `relative_step` is off.
   // NOLINTNEXTLINE(google-explicit-constructor): as torch's are
   GaLoreAdafactorOptions(std::optional<double> lr = std::nullopt) {
-    settings.method = detail::Method::GaLoreAdafactor;
-    settings.proj = Projection::Svd;
     this->lr(lr).relative_step(!lr).scale(0.25);
   }
 
@@ -48,25 +39,29 @@ class GaLoreAdafactorOptions : public detail::ProjectedOptions<GaLoreAdafactorOp
     lr(value);
   }
 
-  SLIMSTEP_OPTION_AS(lr, manual_lr)
-  SLIMSTEP_OPTION_AS(eps, adafactor_eps)
-  SLIMSTEP_OPTION(clip_threshold)
-  SLIMSTEP_OPTION(decay_rate)
-  SLIMSTEP_OPTION(beta1)
-  SLIMSTEP_OPTION(scale_parameter)
-  SLIMSTEP_OPTION(relative_step)
-  SLIMSTEP_OPTION(warmup_init)
+  [[nodiscard]] const detail::Rule& rule() const override;
+
+  struct {
+    std::optional<double> lr;
+    std::tuple<double, double> eps{1e-30, 1e-3};
+    double clip_threshold = 1;
+    double decay_rate = -0.8;
+    std::optional<double> beta1;
+    bool scale_parameter = true;
+    bool relative_step = true;
+    bool warmup_init = false;
+  } own;
+  SLIMSTEP_OPTION(own, lr)
+  SLIMSTEP_OPTION(own, eps)
+  SLIMSTEP_OPTION(own, clip_threshold)
+  SLIMSTEP_OPTION(own, decay_rate)
+  SLIMSTEP_OPTION(own, beta1)
+  SLIMSTEP_OPTION(own, scale_parameter)
+  SLIMSTEP_OPTION(own, relative_step)
+  SLIMSTEP_OPTION(own, warmup_init)
 };
 
 /// GaLore with Adafactor (Shazeer and Stern 2018) in Adam's place.
-class GaLoreAdafactor : public Optimizer {
- public:
-  explicit GaLoreAdafactor(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                           const GaLoreAdafactorOptions& defaults = {})
-      : Optimizer(groups, defaults) {}
-  explicit GaLoreAdafactor(std::vector<torch::Tensor> params,
-                           const GaLoreAdafactorOptions& defaults = {})
-      : Optimizer(std::move(params), defaults) {}
-};
+using GaLoreAdafactor = detail::OptimizerWith<GaLoreAdafactorOptions>;
 
 }  // namespace slimstep

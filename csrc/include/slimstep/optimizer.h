@@ -58,10 +58,24 @@ class Optimizer : public torch::optim::Optimizer {
   Optimizer(std::vector<torch::Tensor> params, const detail::Options& defaults);
 
  private:
-  friend class detail::Engine;
+  friend struct detail::Driver;
   void hook_parameters(bool take_over);
 
-  std::shared_ptr<detail::Engine> engine_;
+  std::shared_ptr<detail::Driver> driver_;
 };
 
+namespace detail {
+
+/// An optimizer whose groups take `Own`.
+template <class Own>
+class OptimizerWith : public Optimizer {
+ public:
+  explicit OptimizerWith(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                         const Own& defaults = {})
+      : Optimizer(groups, defaults) {}
+  explicit OptimizerWith(std::vector<torch::Tensor> params, const Own& defaults = {})
+      : Optimizer(std::move(params), defaults) {}
+};
+
+}  // namespace detail
 }  // namespace slimstep

@@ -19,45 +19,16 @@ enum class SvdMethod : std::uint8_t { Auto, Exact, Randomized };
 /// Not public: anything in here may change between releases.
 namespace detail {
 
-enum class Method : std::uint8_t { AdamW, Apollo, GaLore, GaLoreAdafactor, SCSAdamW };
+class Rule;
 
-/// The options of every method. Each method exposes, checks and stores only its own.
-struct Settings {
-  Method method = Method::AdamW;
-  std::string group_name;
+/// What a parameter is to its model. A tied weight takes the last of its roles.
+enum class Role : std::uint8_t { Matrices, Experts, Embeddings, Vectors };
 
+// Options come in sets. A method's class holds the sets that it has, and one of its own.
+
+struct CommonFields {
   double lr = 1e-3;
-  std::tuple<double, double> betas{0.9, 0.999};
-  double eps = 1e-6;
   double weight_decay = 0;
-  bool correct_bias = true;
-
-  std::optional<std::int64_t> rank;
-  Projection proj = Projection::Random;
-  ProjectionType proj_type = ProjectionType::Std;
-  std::int64_t update_proj_gap = 200;
-  double scale = 1;
-  bool stacked = false;
-  SvdMethod svd_method = SvdMethod::Auto;
-  std::optional<std::int64_t> basis_bits;
-  bool lazy_renewal = false;
-
-  ScaleType scale_type = ScaleType::Channel;
-  bool scale_front = false;
-  bool disable_nl = false;
-
-  std::optional<double> manual_lr;
-  std::tuple<double, double> adafactor_eps{1e-30, 1e-3};
-  double clip_threshold = 1;
-  double decay_rate = -0.8;
-  std::optional<double> beta1;
-  bool scale_parameter = true;
-  bool relative_step = true;
-  bool warmup_init = false;
-
-  double beta2 = 0.999;
-  double max_lambda = 0.9;
-
   std::optional<std::int64_t> state_bits;
   std::int64_t min_8bit_size = 4096;
   bool stochastic_rounding = true;
@@ -65,27 +36,49 @@ struct Settings {
   std::optional<std::int64_t> max_consecutive_skips = 100;
 };
 
+struct AdamFields {
+  std::tuple<double, double> betas{0.9, 0.999};
+  double eps = 1e-6;
+  bool correct_bias = true;
+};
+
+struct ProjectionFields {
+  std::optional<std::int64_t> rank;
+  Projection proj = Projection::Svd;
+  ProjectionType proj_type = ProjectionType::Std;
+  std::int64_t update_proj_gap = 200;
+  double scale = 1;
+  bool stacked = false;
+  SvdMethod svd_method = SvdMethod::Auto;
+  std::optional<std::int64_t> basis_bits;
+  bool lazy_renewal = false;
+};
+
 class Options : public torch::optim::OptimizerOptions {
  public:
-  [[nodiscard]] double get_lr() const override { return settings.lr; }
-  void set_lr(double lr) override { settings.lr = lr; }
+  [[nodiscard]] virtual const Rule& rule() const = 0;
+  /// Null if the method never projects.
+  [[nodiscard]] virtual const ProjectionFields* projection() const { return nullptr; }
+  /// From options of the same class.
+  virtual void assign(const Options& other) = 0;
+
+  [[nodiscard]] double get_lr() const override { return common.lr; }
+  void set_lr(double lr) override { common.lr = lr; }
   void serialize(torch::serialize::InputArchive& archive) override;
   void serialize(torch::serialize::OutputArchive& archive) const override;
 
-  Settings settings;
+  CommonFields common;
+  std::optional<Role> role;  ///< Of the group's parameters, if `param_groups` made it.
 };
 
 /// A chaining setter and two getters, as torch's own options have.
-#define SLIMSTEP_OPTION_AS(name, field)                                 \
-  Self& name(const decltype(detail::Settings::field)& value) {          \
-    this->settings.field = value;                                       \
-    return static_cast<Self&>(*this);                                   \
-  }                                                                     \
-  [[nodiscard]] const decltype(detail::Settings::field)& name() const { \
-    return this->settings.field;                                        \
-  }                                                                     \
-  decltype(detail::Settings::field)& name() { return this->settings.field; }
-#define SLIMSTEP_OPTION(name) SLIMSTEP_OPTION_AS(name, name)
+#define SLIMSTEP_OPTION(set, name)                                                \
+  Self& name(const decltype(set.name)& value) {                                   \
+    this->set.name = value;                                                       \
+    return static_cast<Self&>(*this);                                             \
+  }                                                                               \
+  [[nodiscard]] const decltype(set.name)& name() const { return this->set.name; } \
+  decltype(set.name)& name() { return this->set.name; }
 
 template <class Self>
 class CommonOptions : public Options {
@@ -93,26 +86,33 @@ class CommonOptions : public Options {
   [[nodiscard]] std::unique_ptr<torch::optim::OptimizerOptions> clone() const override {
     return std::make_unique<Self>(static_cast<const Self&>(*this));
   }
+  void assign(const Options& other) override {
+    static_cast<Self&>(*this) = dynamic_cast<const Self&>(other);
+  }
 
-  SLIMSTEP_OPTION(weight_decay)
-  SLIMSTEP_OPTION(state_bits)
-  SLIMSTEP_OPTION(min_8bit_size)
-  SLIMSTEP_OPTION(stochastic_rounding)
-  SLIMSTEP_OPTION(seed)
-  SLIMSTEP_OPTION(max_consecutive_skips)
+  SLIMSTEP_OPTION(common, lr)
+  SLIMSTEP_OPTION(common, weight_decay)
+  SLIMSTEP_OPTION(common, state_bits)
+  SLIMSTEP_OPTION(common, min_8bit_size)
+  SLIMSTEP_OPTION(common, stochastic_rounding)
+  SLIMSTEP_OPTION(common, seed)
+  SLIMSTEP_OPTION(common, max_consecutive_skips)
 };
 
 template <class Self>
 class ProjectedOptions : public CommonOptions<Self> {
  public:
-  SLIMSTEP_OPTION(rank)
-  SLIMSTEP_OPTION(proj_type)
-  SLIMSTEP_OPTION(update_proj_gap)
-  SLIMSTEP_OPTION(scale)
-  SLIMSTEP_OPTION(stacked)
-  SLIMSTEP_OPTION(svd_method)
-  SLIMSTEP_OPTION(basis_bits)
-  SLIMSTEP_OPTION(lazy_renewal)
+  [[nodiscard]] const ProjectionFields* projection() const override { return &projected; }
+
+  ProjectionFields projected;
+  SLIMSTEP_OPTION(projected, rank)
+  SLIMSTEP_OPTION(projected, proj_type)
+  SLIMSTEP_OPTION(projected, update_proj_gap)
+  SLIMSTEP_OPTION(projected, scale)
+  SLIMSTEP_OPTION(projected, stacked)
+  SLIMSTEP_OPTION(projected, svd_method)
+  SLIMSTEP_OPTION(projected, basis_bits)
+  SLIMSTEP_OPTION(projected, lazy_renewal)
 };
 
 }  // namespace detail

@@ -3,20 +3,31 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from slimstep import _torch_compat as compat
+from slimstep._native import _C
+from slimstep._optim.parts import Lent
 
-if TYPE_CHECKING:
-    from slimstep._optim.base import Optimizer
+
+class _Host(Protocol):
+    """What the hooks need of their optimizer."""
+
+    param_groups: list[dict[str, Any]]
+    state: Any
+    _core: _C.Core
+    _backward: "BackwardHandle | None"
+
+    def _lent(self) -> Lent: ...
+    def _check_keys(self, group: dict[str, Any]) -> None: ...
 
 
 class BackwardHandle:
     """Controls what `step_in_backward` started. Dropping it changes nothing."""
 
-    def __init__(self, optimizer: "Optimizer", accumulation_steps: int) -> None:
+    def __init__(self, optimizer: _Host, accumulation_steps: int) -> None:
         # Weak, so that an optimizer which the program has dropped stops changing the weights.
         self._optimizer = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
@@ -43,18 +54,17 @@ class BackwardHandle:
     def remove(self) -> None:
         """Goes back to stepping in `step()`, which also applies what has been accumulated."""
         if (optimizer := self._owner()) is not None:
-            with optimizer._lent() as lent:
-                optimizer._core.stop_backward_mode(*lent)
+            optimizer._core.stop_backward_mode(optimizer._lent())
             optimizer._backward = None
             for group in optimizer.param_groups:
                 for param in group["params"]:
                     _unhook(param, [self])
 
-    def _owner(self) -> "Optimizer | None":
+    def _owner(self) -> _Host | None:
         optimizer = self._optimizer()
         return optimizer if optimizer is not None and optimizer._backward is self else None
 
-    def _hook_parameters(self, optimizer: "Optimizer", take_over: bool = False) -> None:
+    def _hook_parameters(self, optimizer: _Host, take_over: bool = False) -> None:
         """Parameters get added, unfrozen and swapped, so this runs after every step too."""
         for group in optimizer.param_groups:
             for param in group["params"]:
@@ -74,21 +84,19 @@ class BackwardHandle:
             if id(param) in self._places:
                 group, position = self._places[id(param)]
                 alone = [optimizer.param_groups[group] | {"params": [param]}]
-                optimizer._core.take_gradient(alone, optimizer.state, position)
+                optimizer._core.take_gradient((alone, optimizer.state, {}), position)
 
-    def _begin_backward(self, optimizer: "Optimizer") -> None:
+    def _begin_backward(self, optimizer: _Host) -> None:
         groups = optimizer.param_groups
         for group in groups:
             optimizer._check_keys(group)
         members = ((param, index) for index, it in enumerate(groups) for param in it["params"])
         self._places = {id(param): (group, index) for index, (param, group) in enumerate(members)}
-        optimizer._core.begin_backward(
-            groups, optimizer.state, self._end_backward, self._ends_window()
-        )
+        optimizer._core.begin_backward(optimizer._lent(), self._end_backward, self._ends_window())
 
     def _end_backward(self) -> None:
         if (optimizer := self._owner()) is not None:
-            marked = optimizer._core.end_backward(optimizer.param_groups, optimizer.state)
+            marked = optimizer._core.end_backward(optimizer._lent())
             if marked is not None:
                 self._guard_marker(marked)
 
@@ -101,7 +109,7 @@ class BackwardHandle:
             hook.remove()
             with self._lock:
                 if (optimizer := self._owner()) is not None and optimizer._core.has_marker():
-                    optimizer._core.check_marker(optimizer.param_groups, optimizer.state)
+                    optimizer._core.check_marker(optimizer._lent())
             memory.zero_()  # The optimizer may be gone.
 
         hook = marked.register_hook(before_accumulation)  # type: ignore[no-untyped-call]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
-from slimstep._optim import grouping, keys, loading, resharding
+from slimstep._optim import foreign_keys, grouping, loading, resharding
 from slimstep._optim.backward import BackwardHandle, checked_norm, checked_steps
+from slimstep._optim.parts import Lent, LocalParts
 from slimstep._optim.plain import make_plain
-from slimstep._optim.shards import Groups, Shards, State, dtensors_in
+from slimstep._optim.swaps import Original
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -23,7 +23,7 @@ _LAST_NORM = "last_grad_norm"
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Holds the groups and the state, and lends them to the C++ optimizer for each call."""
+    """Holds the groups and the state, and lends them to the engine for each call."""
 
     _preset: ClassVar[str]
     _preset_options: ClassVar[dict[str, Any]] = {}
@@ -33,7 +33,7 @@ class Optimizer(torch.optim.Optimizer):
         target_modules = keywords.pop("target_modules", None)
         defaults = self._core.defaults() | self._preset_options
         make_plain(keywords, self._options)
-        defaults |= keys.own_keywords(type(self).__name__, keywords, self._options)
+        defaults |= foreign_keys.own_keywords(type(self).__name__, keywords, self._options)
         self._core.check_options(defaults)
         if isinstance(params, nn.Module):
             params = grouping.param_groups(params, target_modules)
@@ -41,39 +41,41 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("target_modules needs a module, and not its parameters or groups")
         entries: Any = params if isinstance(params, Tensor | set) else list(params)
         super().__init__(entries, defaults)
-        with self._lent() as lent:
-            self._core.review(*lent, not isinstance(next(iter(entries)), dict))
+        self._core.review(self._lent(), not isinstance(next(iter(entries)), dict))
 
     def _start_core(self) -> None:
         self._core = _C.Core(self._preset)
         self._options = self._core.defaults().keys()
         self._seen_keys: set[str] = set()
         self._backward: BackwardHandle | None = None
-        self._shards = Shards()
+        self._parts = LocalParts()
+        self._originals: dict[int, Original] = {}
 
-    def _lent(self, stepping: bool = False) -> AbstractContextManager[tuple[Groups, State]]:
-        self._shards.follow_swaps(self.param_groups)
-        return self._shards.lent(self.param_groups, self.state, stepping)
+    def _lent(self) -> Lent:
+        for group in self.param_groups:
+            if original := self._originals.get(id(group)):
+                original.follow()
+        return self.param_groups, self.state, self._parts.of(self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_core()
         for group in self.param_groups:
-            self._shards.remember(group)
+            self._originals[id(group)] = Original(group)
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_skip_counts()
         return super().__getstate__()
 
     def _check_keys(self, group: dict[str, Any]) -> None:
-        keys.refuse_unsupported(group)
-        keys.translate(group, self._options, is_complete=True)
-        keys.warn_about_strays(group, self._options, self._seen_keys)
+        foreign_keys.refuse_unsupported(group)
+        foreign_keys.translate(group, self._options, is_complete=True)
+        foreign_keys.warn_about_strays(group, self._options, self._seen_keys)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             make_plain(param_group, self._options)
-            keys.translate(param_group, self._options, is_complete=False)
+            foreign_keys.translate(param_group, self._options, is_complete=False)
             self._check_keys(param_group)
             self._core.check_options(self.defaults | param_group)
             grouping.complete(param_group, self.defaults)
@@ -81,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         if "param_names" in param_group:
             for param, name in zip(param_group["params"], param_group["param_names"], strict=False):
                 grouping.set_name(param, name)
-        self._shards.remember(param_group)
+        self._originals[id(param_group)] = Original(param_group)
         if self._backward is not None:
             self._backward._hook_parameters(self)
 
@@ -94,8 +96,9 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         for group in self.param_groups:
             self._check_keys(group)
-        with self._lent(stepping=True) as lent:
-            self._core.step(*lent)
+        lent = self._lent()
+        with self._parts.with_gradients():
+            self._core.step(lent)
         if self._backward is not None:
             self._backward._hook_parameters(self)
         return loss
@@ -114,8 +117,7 @@ class Optimizer(torch.optim.Optimizer):
         norm and this step's norm so far.
         """
         steps, max_norm = checked_steps(accumulation_steps), checked_norm(approx_max_grad_norm)
-        with self._lent() as lent:
-            self._core.start_backward_mode(*lent, steps, max_norm)
+        self._core.start_backward_mode(self._lent(), steps, max_norm)
         self._backward = BackwardHandle(self, steps)
         self._backward._hook_parameters(self, take_over=True)
         return self._backward
@@ -139,35 +141,30 @@ class Optimizer(torch.optim.Optimizer):
 
     def projection(self, param: Tensor) -> Any:
         """The P of the parameter's last step, in fp32: reduced side × rank. `(P, Q)` if full."""
-        with self._lent() as lent:
-            sides = self._core.projections(*lent, self._shards.local(param))
+        lent = self._lent()
+        part = lent[2].get(id(param))
+        sides = self._core.projections(lent, param if part is None else part.weights)
         return sides[0] if len(sides) == 1 else tuple(sides)
 
     def memory_report(self) -> _C.MemoryReport:
         """What the state takes, or will take after a step, beside AdamW's. It prints as a table."""
-        with self._lent() as lent:
-            return self._core.memory_report(*lent)
+        return self._core.memory_report(self._lent())
 
     @property
     def skipped_updates(self) -> int:
         """How many (parameter, step) pairs met a gradient that was not finite."""
-        with self._lent() as lent:
-            return self._core.skipped_updates(*lent)
+        return self._core.skipped_updates(self._lent())
 
     def _await_skip_counts(self) -> None:
         """A GPU's counts arrive late, and reading them brings the state up to date."""
         if not self._core.are_skips_counted():
-            with self._lent() as lent:
-                self._core.skipped_updates(*lent)
+            self._core.skipped_updates(self._lent())
 
     def state_dict(self) -> dict[str, Any]:
         self._await_skip_counts()
         own = self.state
-        if dtensors_in(self.param_groups) or resharding.is_asked_by_distributed_checkpoint():
-            if own:  # A distributed checkpoint must have every key that a new optimizer asks for.
-                with self._lent() as lent:
-                    self._core.make_missing_states(*lent)
-            self.state = defaultdict(dict, resharding.exported(self))
+        if any(own.values()):
+            self.state = defaultdict(dict, self._core.stored(self._lent(), resharding.to_dtensors))
         try:
             state_dict = super().state_dict()
         finally:
@@ -185,16 +182,15 @@ class Optimizer(torch.optim.Optimizer):
         pre_hooks, post_hooks = compat.load_hooks(self)
         for pre_hook in pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        self._shards.follow_swaps(self.param_groups)
-        groups, saved = loading.matched(self.param_groups, state_dict)
+        own, state, parts = self._lent()
+        groups, saved = loading.matched(self._core, own, state_dict)
         last_norm = groups[0].pop(_LAST_NORM, 0.0)
-        with self._shards.lent(groups, resharding.imported(self, groups, saved)) as lent:
-            state = self._core.converted(*lent, last_norm)
-        self.state = defaultdict(dict, self._shards.by_parameter(state))
+        state = self._core.converted((groups, state, parts), saved, resharding.to_local, last_norm)
+        self.state = defaultdict(dict, state)
         if self._backward is not None:
             self.zero_grad()  # What is left of an unfinished window.
         loading.take_groups(self, groups)
         for group in self.param_groups:
-            self._shards.remember(group)
+            self._originals[id(group)] = Original(group)
         for post_hook in post_hooks.values():
             post_hook(self)

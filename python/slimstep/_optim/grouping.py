@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
-from slimstep._optim.roles import EMBEDDINGS, EXPERTS, MATRICES, ROLES, VECTORS, roles_of
+from slimstep._optim.roles import ROLES, roles_of
 
 Group = dict[str, Any]
 
@@ -36,19 +36,17 @@ def param_groups(
 
 
 def groups_by_role(roles: dict[Tensor, str], **options: Any) -> list[Group]:
-    own_options: dict[str, dict[str, Any]] = {
-        MATRICES: {},
-        EXPERTS: {"stacked": True},
-        EMBEDDINGS: {"rank": None},
-        VECTORS: {"rank": None, "weight_decay": 0.0},
-    }
-    if options.get("state_bits") == 8:
-        # Rare tokens' rows are far smaller than their neighbours', which suits shared scales badly.
-        own_options[EMBEDDINGS]["state_bits"] = 16
+    bits = options.get("state_bits")
     if options.get("rank") is None:
         options.pop("rank", None)
     return [
-        {"params": params, **options, "name": role, ROLE_KEY: role, **own_options[role]}
+        {
+            "params": params,
+            **options,
+            "name": role,
+            ROLE_KEY: role,
+            **_C.options_of(role, bits if isinstance(bits, int) else None),
+        }
         for role in ROLES
         if (params := [param for param, its_role in roles.items() if its_role == role])
     ]
@@ -67,7 +65,10 @@ def parameters_with_role(model: nn.Module, role: str) -> list[Tensor]:
 
 def complete(group: Group, defaults: dict[str, Any]) -> None:
     """Gives one of `param_groups`' groups the options that depend on the optimizer."""
-    if group.get(ROLE_KEY) in (MATRICES, EXPERTS) and "rank" in defaults:
-        group.setdefault("rank", defaults["rank"] or _C.DEFAULT_RANK)
-    if group.get(ROLE_KEY) == EMBEDDINGS and defaults["state_bits"] == 8:
-        group.setdefault("state_bits", 16)
+    if group.get(ROLE_KEY) not in ROLES:
+        return
+    own = _C.options_of(group[ROLE_KEY], defaults["state_bits"])
+    if "rank" in defaults:
+        own.setdefault("rank", defaults["rank"] or _C.DEFAULT_RANK)
+    for key in own.keys() & {"rank", "state_bits"}:
+        group.setdefault(key, own[key])

@@ -9,18 +9,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from slimstep._native import _C
-from slimstep._optim import foreign_keys, resharding
+from slimstep._optim import foreign_keys
 from slimstep._optim.grouping import ROLE_KEY, Group
-from slimstep._optim.roles import EMBEDDINGS
 
 
-def matched(own: list[Group], state_dict: dict[str, Any]) -> tuple[list[Group], dict[Tensor, Any]]:
+def matched(
+    core: _C.Core, own: list[Group], state_dict: dict[str, Any]
+) -> tuple[list[Group], dict[Tensor, Any]]:
     """The groups as they would be after loading, and the saved state of each parameter."""
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"this is not an optimizer's checkpoint: it lacks {sorted(missing)}")
     saved_groups = state_dict["param_groups"]
     indices = {index for group in saved_groups for index in group["params"]}
-    states = resharding.with_original_keys(state_dict["state"], indices)
+    states = _with_original_keys(state_dict["state"], indices)
+    # First, since another method's options would fail with a message that hides the cause.
+    for entries in states.values():
+        core.check_method(entries)
     own = _sorted_as_saved(own, saved_groups, states)
     if len(saved_groups) != len(own):
         raise ValueError(
@@ -33,23 +37,27 @@ def matched(own: list[Group], state_dict: dict[str, Any]) -> tuple[list[Group], 
         )
     groups: list[Group] = []
     saved = {}
+    kept = {"params", *core.storage_options(), *foreign_keys.TRANSLATED}
     for group, loaded in zip(own, saved_groups, strict=True):
         _check_group(len(groups), group, loaded)
         for param, index in zip(group["params"], loaded["params"], strict=True):
             if index in states:
                 saved[param] = states[index]
-        options = {
-            key: copy.deepcopy(value)
-            for key, value in loaded.items()
-            if key != "params"
-            and not _C.is_storage_option(key)
-            and key not in foreign_keys.TRANSLATED
-        }
-        groups.append(group | options)
-        if groups[-1].get("relative_step"):
-            groups[-1]["lr"] = None  # A scheduler may have logged a rate there.
-        foreign_keys.refuse_unsupported(groups[-1])
+        merged = group | {key: copy.deepcopy(it) for key, it in loaded.items() if key not in kept}
+        foreign_keys.refuse_unsupported(merged)
+        groups.append(merged | core.repaired(merged))
     return groups, saved
+
+
+def _with_original_keys(
+    state: dict[Any, dict[str, Any]], keys: set[Any]
+) -> dict[Any, dict[str, Any]]:
+    """Given a bare `state_dict()`, it loads tensors in place but puts numbers under `str(key)`."""
+    originals = {str(key): key for key in keys & state.keys()}
+    merged: dict[Any, dict[str, Any]] = {}
+    for key, entries in state.items():
+        merged.setdefault(originals.get(str(key), key), {}).update(entries)
+    return merged
 
 
 def take_groups(optimizer: Optimizer, groups: list[Group]) -> None:
@@ -114,6 +122,6 @@ def _sorted_as_saved(own: list[Group], saved: list[Group], states: dict[Any, Any
     for found, loaded in zip(regrouped, saved, strict=True):
         role = loaded.get(ROLE_KEY)
         groups.append(by_role.get(role, own[found.origin]) | {"params": found.params})
-        if role == EMBEDDINGS and role not in by_role and groups[-1]["state_bits"] == 8:
-            groups[-1]["state_bits"] = 16
+        if role is not None and role not in by_role:
+            groups[-1] |= _C.options_of(role, groups[-1]["state_bits"])
     return groups

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from slimstep._native import _C
-from slimstep._optim.shards import dtensors_in
+from slimstep._optim.parts import dtensors_in
 
 _STATE_KEYS = ("version", "count", "signal", "noise")
 

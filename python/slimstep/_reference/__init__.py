@@ -4,7 +4,7 @@ Nothing here is fast or saves memory, and nothing calls the extension. The tests
 `slimstep check` use it; the optimizers never do.
 """
 
-from slimstep._reference.formats import basis_values, int8_values, moment_values
+from slimstep._reference.formats import basis_values, exact_moment, int8_values, moment_values
 from slimstep._reference.galore import GaLore, GaLoreAdafactor
 from slimstep._reference.generator import philox, random_projection, sketch_projection
 from slimstep._reference.masks import mask_values, update_sizes
@@ -18,6 +18,7 @@ __all__ = [
     "GaLoreAdafactor",
     "SCSAdamW",
     "basis_values",
+    "exact_moment",
     "int8_values",
     "mask_values",
     "moment_values",

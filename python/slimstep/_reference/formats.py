@@ -1,5 +1,8 @@
 """The values that the stored codes stand for."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,13 @@ def basis_values(codes: Tensor, ranges: Tensor, rows: int, rank: int) -> Tensor:
     """A 4-bit basis. The low halves of a block's 128 bytes come first, and then the high ones."""
     levels = torch.cat([codes & 15, codes >> 4], dim=-1).flatten()
     return int8_values(levels, ranges)[: rows * rank].view(rows, rank)
+
+
+def exact_moment(state: Mapping[str, Any], key: str) -> Tensor:
+    """A moment of `opt.state` in fp64, whatever its codec."""
+    if "codec" in state:
+        return moment_values(state[key], state["moment_scales"])
+    return torch.as_tensor(state[key]).to("cpu", torch.float64, copy=True)
 
 
 def moment_values(codes: Tensor, scales: Tensor) -> Tensor:

@@ -1,29 +1,35 @@
 """The `slimstep` command.
 
-A subcommand is a module with `add_arguments(parser)` and `run(args) -> Outcome`. It imports
-optional packages only when it runs, so that `--help` needs nothing but torch.
+Each subcommand has a folder, whose `main` module has `add_arguments(parser)` and
+`run(args) -> Outcome`. Only the chosen one is imported, and it imports optional packages only when
+it runs, so that `--help` needs nothing but torch.
 """
 
 import argparse
 import contextlib
+import importlib
 import json
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
-from slimstep.cli.bench import main as bench
-from slimstep.cli.check import main as check
 from slimstep.cli.common import launch
 from slimstep.cli.common.command import Outcome
 from slimstep.cli.common.errors import CommandError, first_line
 from slimstep.cli.common.formatting import Expendable, note
 from slimstep.cli.common.machine import is_out_of_memory
-from slimstep.cli.plan import main as plan
-from slimstep.cli.temporal import main as temporal
-from slimstep.cli.train import main as train
 
-_COMMANDS = {"train": train, "plan": plan, "bench": bench, "check": check, "temporal": temporal}
+_COMMANDS = {
+    "train": "Train a LLaMA on a text file, or fine-tune a transformers model.",
+    "plan": "Predict the memory that training a model takes, on one device or on a cluster.",
+    "bench": "Time an optimizer step and measure its memory, "
+    "beside torch's optimizers and installed peers.",
+    "check": "Describe this installation, "
+    "and run each kernel against the reference on each device.",
+    "temporal": "Train a temporal graph network to predict the next links in a file of events.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,25 +39,30 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(prog="slimstep", description="Memory-efficient optimizers for PyTorch.")
     subparsers = parser.add_subparsers(dest="command", title="commands")
-    for name, module in _COMMANDS.items():
+    for name, purpose in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
         subparser = subparsers.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            name, help=purpose, description=purpose, allow_abbrev=False
         )
-        module.add_arguments(subparser)
+        if name == chosen:
+            _module_of(name).add_arguments(subparser)
         subparser.add_argument(
             "--json", action="store_true", help="print the result as one JSON object"
         )
     return parser
 
 
+def _module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"slimstep.cli.{command}.main")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
-    parser = _build_parser()
     arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = _build_parser(next((it for it in arguments if it in _COMMANDS), None))
     args = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     place = launch.current()
     if args.command is None:
@@ -64,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             launch.only_rank_0_prints(),
             contextlib.redirect_stdout(sys.stderr),
         ):
-            outcome: Outcome = _COMMANDS[args.command].run(args)
+            outcome: Outcome = _module_of(args.command).run(args)
     except CommandError as error:
         launch.report_failure(f"slimstep {args.command}: {error}")
         return 1

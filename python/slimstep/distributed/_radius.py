@@ -261,17 +261,10 @@ def _checksum(bits: Tensor) -> Tensor:
 
 def _update_of(param: Tensor, state: dict[str, Any], group: dict[str, Any]) -> "_C.AdamWUpdate":
     beta1, beta2 = group["betas"]
-    return _C.AdamWUpdate(
-        param,
-        state["exp_avg"],
-        state["max_exp_avg_sq" if group.get("amsgrad") else "exp_avg_sq"],
-        state.get("moment_scales"),
-        float(state["step"]),
-        float(beta1),
-        float(beta2),
-        float(group["eps"]),
-        float(group["weight_decay"]),
-    )
+    if group.get("amsgrad"):
+        state = state | {"exp_avg_sq": state["max_exp_avg_sq"]}
+    numbers = beta1, beta2, group["eps"], group["weight_decay"]
+    return _C.AdamWUpdate(param, state, *map(float, numbers))
 
 
 def _check_arguments(model: Any, opt: Any, density: Any, start_step: Any, interval: Any) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimstep._native import _C
+from slimstep import _temporal
 
 
 def attend(
-    sample: _C.Sample,
+    sample: _temporal.Sample,
     queries: Tensor,
     states: Tensor,
     features: Tensor,
@@ -24,7 +24,7 @@ def attend(
 
 
 def attend_unfused(
-    sample: _C.Sample,
+    sample: _temporal.Sample,
     queries: Tensor,
     states: Tensor,
     features: Tensor,
@@ -45,8 +45,10 @@ def attend_unfused(
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sample: _C.Sample, queries: Tensor, states: Tensor, *rest: Any) -> Tensor:
-        attention = _C.Attention(sample, queries.contiguous(), states.contiguous(), *rest)
+    def forward(
+        ctx: Any, sample: _temporal.Sample, queries: Tensor, states: Tensor, *rest: Any
+    ) -> Tensor:
+        attention = _temporal.Attention(sample, queries.contiguous(), states.contiguous(), *rest)
         sums, ctx.scores = attention.forward()
         ctx.attention = attention
         return sums

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from slimstep._native import _C
+from slimstep import _temporal
 from slimstep.temporal._events import Events
 
 
@@ -21,7 +21,7 @@ class Question:
     """Which of each source's candidates does it meet? The roots are the sources, and then the
     candidates, a column of them at a time."""
 
-    sample: _C.Sample
+    sample: _temporal.Sample
     sources: int
     columns: int
     pair_history: Tensor  # Columns × sources × direction × (count, age).
@@ -40,7 +40,7 @@ class Stream:
     def __init__(self, events: Events) -> None:
         self.events = events
         self.times = events.times - events.times[0]
-        self._graph = _C.Graph(events.sources, events.destinations, self.times, events.nodes)
+        self._graph = _temporal.Graph(events.sources, events.destinations, self.times, events.nodes)
         self.destinations = range(events.first_destination or 0, events.nodes)
 
     def question(
@@ -78,7 +78,7 @@ class Stream:
         return [] if predicted == settled else [self.question_on(settled, 0, 0)]
 
     def write(
-        self, memory: _C.NodeMemory, number: int, span: range, batch: Batch, states: Tensor
+        self, memory: _temporal.NodeMemory, number: int, span: range, batch: Batch, states: Tensor
     ) -> None:
         ends = batch.sample.roots[: 2 * len(span)].view(2, len(span))
         states = states.detach().to("cpu", torch.float32).contiguous()
@@ -86,7 +86,9 @@ class Stream:
         memory.write(number, batch.sample.nodes, states, batch.mail_times, ends, times, span.start)
 
 
-def with_memories(questions: Sequence[Question], memory: _C.NodeMemory, number: int) -> list[Batch]:
+def with_memories(
+    questions: Sequence[Question], memory: _temporal.NodeMemory, number: int
+) -> list[Batch]:
     """One read serves them all."""
     nodes = [question.sample.nodes for question in questions]
     sizes = list(map(len, nodes))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from slimstep._native import _C
+from slimstep import _temporal
 from slimstep.temporal._batches import Question, Stream, cut, generator_for, with_memories
 from slimstep.temporal._model import Model
 from slimstep.temporal._team import Team
@@ -27,7 +27,7 @@ class Replay:
     def __init__(self, model: Model, stream: Stream) -> None:
         self._model, self._stream = model, stream
         self._features = model._standardised(stream.events.features)
-        self._memory = _C.NodeMemory(stream.events.nodes, model.width, 1, 1, 0, "")
+        self._memory = _temporal.NodeMemory(stream.events.nodes, model.width, 1, 1, 0, "")
         self._batches = 0
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimstep._native import _C
+from slimstep import _temporal
 from slimstep.temporal._attention import attend
 from slimstep.temporal._batches import Batch
 from slimstep.temporal._events import Events
@@ -83,7 +83,7 @@ class Model(nn.Module):
     def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
         device = features.device
         memories, events = batch.memories.to(device), batch.mail_events.to(device)
-        codes = _C.time_code(batch.mail_times - batch.memory_times, self._frequencies)
+        codes = _temporal.time_code(batch.mail_times - batch.memory_times, self._frequencies)
         mail_features = features[events] * (events >= 0)[:, None]
         mails = torch.cat([memories, batch.mails.to(device), mail_features, codes.to(device)], 1)
         updated: Tensor = self.updater(mails, memories)
@@ -109,7 +109,11 @@ class Model(nn.Module):
         return scores
 
     def _embeddings(
-        self, sample: _C.Sample, states: Tensor, features: Tensor, generator: torch.Generator | None
+        self,
+        sample: _temporal.Sample,
+        states: Tensor,
+        features: Tensor,
+        generator: torch.Generator | None,
     ) -> Tensor:
         def kept(*sizes: int) -> Tensor | None:
             if generator is None or self.dropout == 0:

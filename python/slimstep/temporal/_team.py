@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from slimstep import _temporal
 from slimstep._free_memory import free_bytes
-from slimstep._native import _C
 from slimstep.temporal._model import require_whole
 
 T = TypeVar("T")
@@ -77,12 +77,12 @@ class Team:
         for param, gradient in zip(params, parts, strict=True):
             param.grad = gradient.view_as(param)
 
-    def shared_memory(self, nodes: int, width: int) -> _C.NodeMemory:
+    def shared_memory(self, nodes: int, width: int) -> _temporal.NodeMemory:
         """The group's first member makes it, and the others join."""
         shape = (nodes, width, self.parts, self.group_size, self.member)
-        memory = _C.NodeMemory(*shape, "") if self.member == 0 else None
+        memory = _temporal.NodeMemory(*shape, "") if self.member == 0 else None
         paths = self.gather(memory and memory.path())
-        memory = memory or _C.NodeMemory(*shape, str(paths[self.rank - self.member]))
+        memory = memory or _temporal.NodeMemory(*shape, str(paths[self.rank - self.member]))
         self.gather(None)  # A member that has not joined yet would be taken for dead.
         return memory
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from slimstep._native import _C
+from slimstep import _temporal
 from slimstep._optimizers import AdamW
 from slimstep.temporal._batches import Stream
 from slimstep.temporal._evaluation import evaluate, next_destinations
@@ -60,7 +60,7 @@ class Trainer:
         require_whole(0, seed=seed)
         _require_fit(model, events, optimizer)
         self._team = form_team(
-            parallelism, events.nodes * _C.NodeMemory.bytes_per_node(model.width)
+            parallelism, events.nodes * _temporal.NodeMemory.bytes_per_node(model.width)
         )
         self._settings = {"batch_size": batch_size, "negatives": negatives, "seed": seed}
         own = (events._digest, model._options(), self._settings, parallelism)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from slimstep._native import _C
+from slimstep import _temporal
 from slimstep.temporal._batches import Batch, Stream, cut, generator_for, with_memories
 from slimstep.temporal._model import Model
 from slimstep.temporal._team import Team
@@ -101,7 +101,12 @@ class Training:
         return loss.item()
 
     def _write(
-        self, memory: _C.NodeMemory, number: int, step: int, batch: Batch, memories: torch.Tensor
+        self,
+        memory: _temporal.NodeMemory,
+        number: int,
+        step: int,
+        batch: Batch,
+        memories: torch.Tensor,
     ) -> None:
         if self._span(step, self._team.group) is self._spans[-1]:
             memory.clear(number)

@@ -1,11 +1,10 @@
-#include "csrc/engine/backward.h"
-
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/sgd.h>
 #include <torch/serialize.h>
 
+#include "csrc/engine/backward/marker.h"
 #include "tests/cpp/csrc/fixture.h"
 
 namespace slimstep::testing {

@@ -3,7 +3,7 @@
 
 #include <regex>
 
-#include "csrc/engine/state.h"
+#include "csrc/libtorch/driver.h"
 #include "tests/cpp/csrc/fixture.h"
 
 namespace slimstep::testing {
@@ -47,7 +47,7 @@ TEST(Load, says_what_is_wrong_with_a_checkpoint_and_changes_nothing) {
     const auto optimizer = recipe.build(params);
     optimizer->param_groups()[0].options().set_lr(5);
     take_steps(*optimizer, 0, 1);
-    detail::find_state(optimizer->state(), params.back())->version = version;
+    detail::Collected(*optimizer).all().back().state->version = version;
     return saved(*optimizer);
   };
   const Recipe& mini = recipes[1];
@@ -63,7 +63,7 @@ TEST(Load, says_what_is_wrong_with_a_checkpoint_and_changes_nothing) {
   EXPECT_MENTIONS(error(checkpoint(mini, {make_params()[0]})), "1 parameters");
   EXPECT_MENTIONS(error(checkpoint(recipes[0], make_params())), "another method: AdamW");
   EXPECT_MENTIONS(error(saved(torch::optim::SGD(make_params(), 0.1))), "another method");
-  EXPECT_MENTIONS(error(checkpoint(mini, make_params(), 2)), "newer");
+  EXPECT_MENTIONS(error(checkpoint(mini, make_params(), 3)), "newer");
   // torch's reader words it by where the cut falls.
   const std::string cut_off = error(whole.substr(0, whole.size() / 2));
   EXPECT_TRUE(std::regex_search(cut_off, std::regex("zip archive|reader failed"))) << cut_off;

@@ -14,7 +14,7 @@ TEST_P(OptimizerTest, a_mask_keeps_the_largest_updates_and_of_equal_ones_the_fir
     for (const std::int64_t kept : {1, 2001, 5002}) {
       const ops::SparseMask mask(kCount, kept, positions.device());
       const at::Tensor ones = at::ones_like(positions);
-      mask.select({ones, first.to(on_target()), ones, std::nullopt, 1, 0, 0, 0, 0});
+      mask.select({ones, {detail::codec_with(32), first.to(on_target()), ones}, 1, 0, 0, 0, 0});
       const at::Tensor order = first.abs().argsort(/*stable=*/true, 0, /*descending=*/true);
       const at::Tensor expected = std::get<0>(order.slice(0, 0, kept).sort()).to(on_target());
       const ops::MaskedGradients masked{{positions}, {&mask}};

@@ -57,7 +57,7 @@ def test_checkpoint_of_another_method_is_refused(saved, method):
 @every_method
 def test_checkpoint_in_a_newer_format_is_refused(method):
     checkpoint = checkpoint_of(method)
-    checkpoint["state"][3]["version"] = 2
+    checkpoint["state"][3]["version"] = 3
     assert_refused(method, checkpoint, "newer|version|format")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from slimstep import _C
+from slimstep import _temporal
 from slimstep.temporal import Events, Model
 from slimstep.temporal._attention import attend, attend_unfused
 from slimstep.temporal._batches import Stream, cut, with_memories
@@ -16,7 +16,7 @@ from temporal_streams import random_events
 
 
 def graph_of(events):
-    return _C.Graph(events.sources, events.destinations, events.times, events.nodes)
+    return _temporal.Graph(events.sources, events.destinations, events.times, events.nodes)
 
 
 def listed(events):
@@ -71,7 +71,7 @@ def test_a_node_outside_the_graph_is_an_error():
 
 def test_memory_holds_what_each_nodes_last_event_left():
     events = random_events(0, count=60, nodes=25)
-    stream, memory = Stream(events), _C.NodeMemory(events.nodes, 2, 1, 1, 0, "")
+    stream, memory = Stream(events), _temporal.NodeMemory(events.nodes, 2, 1, 1, 0, "")
     plain = [([0, 0], [0, 0], 0, 0, -1)] * events.nodes
     for number, span in enumerate(cut(range(60), 7)):
         (batch,) = with_memories([stream.question_on(span, 1, 2)], memory, number)
@@ -124,7 +124,7 @@ def test_the_time_code_resolves_a_second_in_decades():
     ages = torch.tensor([0, 0.25, 1e9, 1e9 + 1], dtype=torch.float64)
     frequencies = torch.logspace(0, -9, 37, dtype=torch.float64)
     expected = (ages[:, None] * frequencies).cos().float()
-    assert_close(_C.time_code(ages, frequencies), expected, rtol=0, atol=1e-6)
+    assert_close(_temporal.time_code(ages, frequencies), expected, rtol=0, atol=1e-6)
 
 
 def test_folded_attention_is_the_usual_one():
@@ -203,7 +203,7 @@ def test_events_inform_no_prediction_at_their_own_time():
 def test_a_memory_is_updated_from_its_mail():
     events = Events([0, 1, 0], [1, 2, 2], [100, 130, 170], torch.tensor([[1.0], [2], [3]]))
     model, stream = Model(events, width=4), Stream(events)
-    memory, left = _C.NodeMemory(3, 4, 1, 1, 0, ""), torch.randn(2, 4)
+    memory, left = _temporal.NodeMemory(3, 4, 1, 1, 0, ""), torch.randn(2, 4)
     for number in range(2):
         span = range(number, number + 1)
         (batch,) = with_memories([stream.question_on(span, 0, 0)], memory, number)

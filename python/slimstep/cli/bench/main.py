@@ -1,4 +1,4 @@
-"""Time an optimizer step and measure its memory, beside torch's optimizers and installed peers."""
+"""The command `slimstep bench`."""
 
 import argparse
 import gc

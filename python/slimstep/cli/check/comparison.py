@@ -1,8 +1,7 @@
 """The inputs of `check`'s cases, and how far a result may lie from the reference."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,12 +47,6 @@ def exact(tensor: Tensor) -> Tensor:
         codes, ranges, places, values = (part.cpu() for part in tensor.parts)
         return reference.int8_values(codes, ranges).put(places, values.double(), accumulate=True)
     return tensor.detach().to("cpu", torch.float64, copy=True)
-
-
-def exact_moment(state: Mapping[str, Any], key: str) -> Tensor:
-    if state[key].is_floating_point():
-        return exact(state[key])
-    return reference.moment_values(state[key], state["moment_scales"])
 
 
 def rounding(values: Tensor, stored: Tensor) -> Tensor:

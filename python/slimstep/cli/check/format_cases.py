@@ -17,7 +17,6 @@ from slimstep.cli.check.comparison import (
     Case,
     compare,
     exact,
-    exact_moment,
     label,
     noise,
     parameter,
@@ -116,9 +115,9 @@ def _recode(saved_bits: int, loaded_bits: int, device: torch.device) -> None:
     saved.step()
     loaded.load_state_dict(saved.state_dict())
     for key in ("exp_avg", "exp_avg_sq"):
-        expected, state = exact_moment(saved.state[param], key), loaded.state[param]
+        expected, state = reference.exact_moment(saved.state[param], key), loaded.state[param]
         allowed = rounding(expected, state[key]) + 1e-6 * expected.abs()
-        compare(key, exact_moment(state, key), expected, allowed)
+        compare(key, reference.exact_moment(state, key), expected, allowed)
 
 
 def _compare_means(what: str, actual: Tensor, expected: Tensor) -> None:
@@ -152,4 +151,4 @@ def _round_state(bits: int, device: torch.device) -> None:
     rule.step(set_gradient(param, gradient))
     optimizer.step()
     for key in ("exp_avg", "exp_avg_sq"):
-        _compare_means(key, exact_moment(optimizer.state[param], key), getattr(rule, key))
+        _compare_means(key, reference.exact_moment(optimizer.state[param], key), getattr(rule, key))

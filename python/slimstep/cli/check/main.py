@@ -1,4 +1,4 @@
-"""Describe this installation, and run each kernel against the reference on each device."""
+"""The command `slimstep check`."""
 
 import argparse
 import contextlib

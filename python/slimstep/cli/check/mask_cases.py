@@ -14,7 +14,6 @@ from slimstep.cli.check.comparison import (
     Case,
     compare,
     exact,
-    exact_moment,
     noise,
     parameter,
     placed,
@@ -42,11 +41,13 @@ def _select(weights: str, state_bits: int, device: torch.device) -> None:
             set_gradient(param, noise((count,), 1 + step))
             optimizer.step()
         state, kept = optimizer.state[param], 2 * count // 5
-        stored = state["exp_avg"], state["exp_avg_sq"], state.get("moment_scales")
         mask = _C.SparseMask(count, kept, device)
-        mask.select(_C.AdamWUpdate(param.detach(), *stored, steps, *betas, eps, decay))
+        mask.select(_C.AdamWUpdate(param.detach(), state, *betas, eps, decay))
 
-        moments = exact_moment(state, "exp_avg"), exact_moment(state, "exp_avg_sq")
+        moments = (
+            reference.exact_moment(state, "exp_avg"),
+            reference.exact_moment(state, "exp_avg_sq"),
+        )
         sizes = reference.update_sizes(param, moments, steps, betas, eps, decay)
         is_kept = reference.mask_values(mask.bits, count)
         compare(f"the number kept of {count}", is_kept.sum(), torch.tensor(kept))

@@ -19,7 +19,6 @@ from slimstep.cli.check.comparison import (
     Case,
     compare,
     exact,
-    exact_moment,
     label,
     noise,
     parameter,
@@ -138,7 +137,7 @@ def _follow_the_rule(
             if gradient_type is None:
                 param.grad = gradient
             else:
-                _C.lend_gradient(param, gradient)  # The setter refuses another type.
+                _C.set_gradient(param, gradient)  # The setter refuses another type.
         optimizer.step()
         for param, rule, gradient in zip(params, rules, gradients, strict=True):
             where = f"{label(param)} after step {step}"
@@ -162,7 +161,7 @@ def _compare_and_adopt_moments(
     for key, attribute in (("exp_avg", first), ("exp_avg_sq", "exp_avg_sq")):
         if key not in state:
             continue
-        expected, actual = getattr(rule, attribute), exact_moment(state, key)
+        expected, actual = getattr(rule, attribute), reference.exact_moment(state, key)
         actual = (actual.mT if is_transposed else actual).reshape(expected.shape)
         allowed = rounding(expected, state[key]) + tolerance * expected.abs().max()
         compare(f"{key} of {where}", actual, expected, allowed)

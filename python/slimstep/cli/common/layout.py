@@ -15,7 +15,7 @@ RADIUS_OPTIMIZERS = ("adamw", "adamw-8bit")
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     """Each field is the flag of the same name. It changes a run's result only by rounding."""
 
     dp: int = 1
@@ -57,12 +57,12 @@ def require_launch(
 ) -> None:
     size = math.prod(given.values())
     if not launch.by_torchrun and (size > 1 or radius):
-        flags = Layout(**given).flags() or "--radius"
+        flags = RankLayout(**given).flags() or "--radius"
         command = torchrun_command(size if given else 2, arguments)
         raise CommandError(f"{flags} needs a process for each rank, so start it as: {command}")
 
 
-def choose(given: dict[str, int], size: int, saved: Layout | None = None) -> Layout:
+def choose(given: dict[str, int], size: int, saved: RankLayout | None = None) -> RankLayout:
     """--dp takes the ranks that the other flags leave. A resumed run keeps its layout if it can."""
     if not given and saved and saved.size == size:
         return saved
@@ -73,10 +73,10 @@ def choose(given: dict[str, int], size: int, saved: Layout | None = None) -> Lay
             f"{flags} takes {product} rank{'s' * (product > 1)}, and torchrun started {size}: "
             "--dp, --fsdp, --tp and --pp must multiply to that"
         )
-    return Layout(**{"dp": size // product, **given})
+    return RankLayout(**{"dp": size // product, **given})
 
 
-def require_supported(layout: Layout, settings: Settings, config: Any = None) -> None:
+def require_supported(layout: RankLayout, settings: Settings, config: Any = None) -> None:
     """`config` is that of a pretrained model."""
     _require_combinable(layout, settings)
     if settings.batch % layout.data_ranks:
@@ -94,7 +94,7 @@ def require_supported(layout: Layout, settings: Settings, config: Any = None) ->
         _require_divisible_model(layout, settings.model, config)
 
 
-def _require_combinable(layout: Layout, settings: Settings) -> None:
+def _require_combinable(layout: RankLayout, settings: Settings) -> None:
     if settings.radius is not None:
         if layout.shards > 1:
             raise CommandError(
@@ -126,7 +126,7 @@ def _require_combinable(layout: Layout, settings: Settings) -> None:
                 raise CommandError(f"{flag} works in one process only, and not with {others}")
 
 
-def _require_divisible_model(layout: Layout, name: str, config: Any) -> None:
+def _require_divisible_model(layout: RankLayout, name: str, config: Any) -> None:
     if config is None:
         size = MODELS[name]
         heads, shared_heads, wide, layers = size.heads, size.heads, size.feed_forward, size.layers

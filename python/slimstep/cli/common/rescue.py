@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from slimstep.cli.common import ranks
+from slimstep.cli.common import files, ranks
 from slimstep.cli.common.errors import CommandError, first_line
 from slimstep.cli.common.formatting import note
-from slimstep.cli.train import checkpoint
 
 
 class Saver:
@@ -61,7 +60,7 @@ class Saver:
         path = ranks.by_first(make_folder) / self._name
         with contextlib.ExitStack() as undo:
             undo.callback(_remove_folder_of, path)
-            checkpoint.require_shared(path.parent)
+            files.require_shared(path.parent)
             undo.pop_all()
         return path
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from slimstep.cli.common.configs import PRESETS
 from slimstep.cli.common.errors import CommandError
-from slimstep.cli.common.layout import Layout, require_supported
+from slimstep.cli.common.layout import RankLayout, require_supported
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.plan import cluster_activations, cluster_traffic
 from slimstep.cli.plan.cluster_memory import Device, Memory
@@ -30,7 +30,7 @@ class Cluster:
     devices: int
     node_size: int
 
-    def spans_nodes(self, layout: Layout, axis: str) -> bool:
+    def spans_nodes(self, layout: RankLayout, axis: str) -> bool:
         """Whether any group along `axis` does, with the ranks in `sharding.device_mesh`'s order."""
         order = ("tp", "fsdp", "dp", "pp")
         span = math.prod(getattr(layout, name) for name in order[: order.index(axis) + 1])
@@ -42,7 +42,7 @@ class Cluster:
 class Forecast:
     """Memory is the fullest device's, and bytes are those of the device that sends most."""
 
-    layout: Layout
+    layout: RankLayout
     work: Work
     memory: Memory
     idle_share: float
@@ -78,7 +78,7 @@ class Planner:
                 fitting.append(min(fits, key=_cost))
         return sorted(fitting, key=_cost), min(smallest, key=_peak)
 
-    def _supported_layouts(self) -> list[Layout]:
+    def _supported_layouts(self) -> list[RankLayout]:
         settings, devices = self._settings, self._cluster.devices
         config = self._model.config
         if settings.model in PRESETS:  # The GPTs are cut as a LLaMA is.
@@ -99,15 +99,15 @@ class Planner:
             )
         return layouts
 
-    def _forecasts(self, parts: Parts, layout: Layout) -> Iterator[Forecast]:
+    def _forecasts(self, parts: Parts, layout: RankLayout) -> Iterator[Forecast]:
         settings, stages = self._settings, parts.stages(layout)
         if layout.tp not in self._traces:
             self._traces[layout.tp] = cluster_activations.trace(
                 self._model, settings.seq_len, settings.checkpoint_activations, layout.tp
             )
         devices = [Device(stage, layout, settings.radius) for stage in stages]
-        in_step = [cluster_traffic.by_optimizer(parts, stage, layout) for stage in stages]
-        in_renewal = max(cluster_traffic.in_renewal(stage, layout) for stage in stages)
+        in_step = [cluster_traffic.by_optimizer(stage, layout) for stage in stages]
+        in_renewal = max(cluster_traffic.in_renewal(stage) for stage in stages)
         far = [axis for axis in AXES if self._cluster.spans_nodes(layout, axis)]
         for work in self._cuts(layout):
             memories = [device.memory(work, self._traces[layout.tp]) for device in devices]
@@ -129,7 +129,7 @@ class Planner:
                 cost=self._busy_seconds(layout, work, sum(sent.values()), across) / (1 - idle),
             )
 
-    def _cuts(self, layout: Layout) -> list[Work]:
+    def _cuts(self, layout: RankLayout) -> list[Work]:
         """Into micro-batches, of which a pipeline needs as many as it has stages."""
         settings = self._settings
         own = settings.batch // layout.data_ranks
@@ -141,7 +141,7 @@ class Planner:
             for rows in (sizes if self._may_recut else sizes[-1:])
         ]
 
-    def _busy_seconds(self, layout: Layout, work: Work, sent: int, across_nodes: int) -> float:
+    def _busy_seconds(self, layout: RankLayout, work: Work, sent: int, across_nodes: int) -> float:
         tokens = work.passes * (work.rows * work.seq_len + _TOKENS_A_PASS)
         flops = (8 if work.checkpointed else 6) * self._parameters * tokens
         return (
@@ -159,11 +159,11 @@ def _cost(forecast: Forecast) -> float:
     return forecast.cost
 
 
-def _factorings(devices: int) -> Iterator[Layout]:
+def _factorings(devices: int) -> Iterator[RankLayout]:
     for tp in _divisors(devices):
         for pp in _divisors(devices // tp):
             for fsdp in _divisors(devices // tp // pp):
-                yield Layout(devices // tp // pp // fsdp, fsdp, tp, pp)
+                yield RankLayout(devices // tp // pp // fsdp, fsdp, tp, pp)
 
 
 @cache

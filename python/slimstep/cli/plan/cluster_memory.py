@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slimstep.cli.common.layout import Layout
+from slimstep._native import _C
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.plan.cluster_activations import Activations
-from slimstep.cli.plan.cluster_parts import Shard, Stage
+from slimstep.cli.plan.cluster_parts import Stage
 from slimstep.cli.plan.cluster_traffic import Work
-
-# The optimizer takes sharded matrices in buckets of this much workspace.
-_BUCKET_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -36,22 +34,22 @@ class _Buffers(NamedTuple):
 class Device:
     """What does not depend on the micro-batches is worked out once."""
 
-    def __init__(self, stage: Stage, layout: Layout, radius: float | None) -> None:
+    def __init__(self, stage: Stage, layout: RankLayout, radius: float | None) -> None:
         self._stage, self._layout = stage, layout
         shards = stage.shards
-        self._state = sum(count * _state(shard) for shard, count in shards)
-        self._in_step = max(_renewal(shard) for shard, _ in shards)
+        self._state = sum(count * shard.costs.state for shard, count in shards)
+        self._in_step = max(shard.costs.renewal for shard, _ in shards)
         self._largest = max(shard.bytes for shard, _ in shards)
-        self._permanent = max(_workspace(shard) for shard, _ in shards)
+        self._permanent = max(shard.costs.workspace for shard, _ in shards)
         if layout.fsdp * layout.tp > 1:
-            together = sum(count * _workspace(shard) for shard, count in shards)
-            self._permanent = max(self._permanent, min(together, _BUCKET_BYTES))
+            together = sum(count * shard.costs.in_bucket for shard, count in shards)
+            self._permanent = max(self._permanent, min(together, _C.BUCKET_BYTES))
             # A bucket's partial sums are copied into one message.
             self._in_step = max(self._in_step, self._permanent)
         if layout.dp > 1 and layout.shards == 1:
             self._permanent += stage.bytes
         if radius is not None:
-            elements = sum(n * s.rows * s.cols for s, n in shards if not s.weight.is_vector)
+            elements = sum(n * s.elements for s, n in shards if not s.is_vector)
             # The residuals, the masks, and the packed gradients.
             self._permanent += round(elements * (4 * (1 - radius) + 1 / 8) + radius * stage.bytes)
 
@@ -102,23 +100,3 @@ class Device:
         arriving = max(outside, 2 * layer if layout.fsdp > 1 else 0)
         whole = stage.bytes * layout.fsdp
         return _Buffers(outside + layer, outside + layer + arriving, whole + arriving)
-
-
-def _state(shard: Shard) -> int:
-    weight = shard.weight
-    if weight.rank:
-        own, whole = shard.channels, max(weight.rows, weight.cols)
-    else:
-        own, whole = shard.bytes, weight.bytes
-    return weight.cut_state_bytes * own // max(1, whole) + weight.repeated_state_bytes
-
-
-def _workspace(shard: Shard) -> int:
-    """R, and P unless it is a stored basis."""
-    rows = shard.channels if shard.weight.has_basis else shard.rows + shard.cols
-    return 4 * rows * shard.weight.rank
-
-
-def _renewal(shard: Shard) -> int:
-    weight = shard.weight
-    return weight.renewal_bytes + (weight.bytes if weight.has_basis and shard.cuts else 0)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from slimstep.cli.common.formatting import format_bytes, format_table
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.plan.cluster import Forecast
 from slimstep.cli.plan.prediction import Setup
 
@@ -99,7 +99,7 @@ def _misses(result: dict[str, Any]) -> str:
     for each in result["predictions"]:
         if not each["layouts"]:
             row = each["smallest"]
-            flags = Layout(*(row[size] for size in _SIZES[:4])).flags() or "one device"
+            flags = RankLayout(*(row[size] for size in _SIZES[:4])).flags() or "one device"
             lines.append(
                 f"No layout fits for {each['optimizer']}: the smallest, {flags}, is predicted "
                 f"to take {format_bytes(row['peak_bytes'])}."

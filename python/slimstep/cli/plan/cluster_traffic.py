@@ -3,14 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from slimstep.cli.common.layout import Layout
-from slimstep.cli.plan.cluster_parts import Parts, Shard, Stage
+from slimstep.cli.common.layout import RankLayout
+from slimstep.cli.plan.cluster_parts import Parts, Stage
 
 AXES = ("dp", "fsdp", "tp", "pp")
-_FLAG_BYTES = 4
 # For the ranks to agree on whether a parameter has a gradient.
 _PRESENCE_BYTES = 2
-_NORM_TOTAL_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def _all_reduce(ranks: int, size: float) -> float:
     return 2 * _gather(ranks, size)
 
 
-def in_passes(parts: Parts, stage: Stage, layout: Layout, work: Work) -> dict[str, float]:
+def in_passes(parts: Parts, stage: Stage, layout: RankLayout, work: Work) -> dict[str, float]:
     """By forward, backward and the averaging of gradients, along each axis."""
     token_bytes = work.passes * work.rows * work.seq_len * parts.width
     hidden = token_bytes * parts.hidden
@@ -49,12 +47,10 @@ def in_passes(parts: Parts, stage: Stage, layout: Layout, work: Work) -> dict[st
 def _averaged(stage: Stage, radius: float | None) -> float:
     if radius is None:
         return stage.bytes
-    return sum(
-        n * shard.bytes * (1 if shard.weight.is_vector else radius) for shard, n in stage.shards
-    )
+    return sum(n * shard.bytes * (1 if shard.is_vector else radius) for shard, n in stage.shards)
 
 
-def _gathered_and_scattered(stage: Stage, layout: Layout, passes: int) -> int:
+def _gathered_and_scattered(stage: Stage, layout: RankLayout, passes: int) -> int:
     layers = stage.bytes * layout.fsdp - stage.outside_layers
     # What is outside the layers stays gathered from forward to backward.
     if layout.pp == 1:
@@ -74,37 +70,15 @@ def _between_slices(stage: Stage, tp: int, work: Work, hidden: int, logits: int)
     return sent
 
 
-def by_optimizer(parts: Parts, stage: Stage, layout: Layout) -> dict[str, float]:
+def by_optimizer(stage: Stage, layout: RankLayout) -> dict[str, float]:
     """In a step that renews no SVD basis, along each axis."""
     summed: dict[str, int] = defaultdict(int)
     for shard, count in stage.shards:
-        for axis, side in shard.cuts.items():
-            summed[axis] += count * (_PRESENCE_BYTES + _partial_sums(parts, shard, side))
+        for axis, size in zip(shard.axes, shard.costs.summed, strict=True):
+            summed[axis] += count * (size + _PRESENCE_BYTES * (axis in shard.cut_by))
     return {axis: _all_reduce(getattr(layout, axis), summed[axis]) for axis in AXES}
 
 
-def _partial_sums(parts: Parts, shard: Shard, side: int) -> int:
-    """What ranks that differ in their part of `side` add up."""
-    weight = shard.weight
-    is_apollo, is_adafactor = parts.is_apollo, parts.is_adafactor
-    if not weight.rank:
-        return _FLAG_BYTES + is_adafactor * 4 * (weight.rows + weight.cols)
-    if side != weight.channel_side:
-        norms = _NORM_TOTAL_BYTES if parts.has_one_scale else 4 * shard.channels
-        return 2 * _FLAG_BYTES + 4 * shard.channels * weight.rank + is_apollo * norms
-    factors = 4 * (max(weight.rows, weight.cols) + weight.rank)
-    return 2 * _FLAG_BYTES + is_apollo * 4 * _NORM_TOTAL_BYTES + is_adafactor * factors
-
-
-def in_renewal(stage: Stage, layout: Layout) -> float:
-    """What a step that renews the SVD bases sends on top: each whole gradient, then its basis."""
-    sent = 0.0
-    for shard, count in stage.shards:
-        weight = shard.weight
-        if not (weight.has_basis and shard.cuts):
-            continue
-        basis = 4 * min(weight.rows, weight.cols) * weight.rank
-        sent += count * _all_reduce(layout.dp, basis)
-        for axis in shard.cuts:
-            sent += count * _all_reduce(getattr(layout, axis), weight.bytes + basis)
-    return sent
+def in_renewal(stage: Stage) -> int:
+    """What a step that renews the SVD bases sends on top: parts of gradients, and bases."""
+    return sum(count * sum(shard.costs.sent_in_renewal) for shard, count in stage.shards)

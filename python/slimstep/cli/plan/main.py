@@ -1,4 +1,4 @@
-"""Predict the memory that training a model takes, on one device or on a cluster."""
+"""The command `slimstep plan`."""
 
 import argparse
 import re

@@ -11,7 +11,8 @@ import slimstep
 from slimstep._int8 import Int8Weight
 from slimstep.cli.common.errors import CommandError, first_line
 from slimstep.cli.common.optimizers import OPTIMIZERS
-from slimstep.cli.plan import activations, scratch
+from slimstep.cli.plan import activations
+from slimstep.cli.plan.costs import Costs
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class Predictor:
         buckets = gradients if setup.ddp else 0
 
         params = dict(model.named_parameters())
-        groups = {id(param): group for group in optimizer.param_groups for param in group["params"]}
-        workspace = max(scratch.workspace_bytes(p, groups[id(p)]) for p in params.values())
-        renewals = {name: scratch.renewal_bytes(p, groups[id(p)]) for name, p in params.items()}
+        costs = Costs(optimizer)
+        workspace = max(costs.of(param)[1].workspace for param in params.values())
+        renewals = {name: costs.of(param)[1].renewal for name, param in params.items()}
         weights = sum(map(_stored_bytes, [*params.values(), *model.buffers()]))
         resident = weights + report.state_bytes + workspace + buckets
 

@@ -1,4 +1,4 @@
-"""Train a temporal graph network to predict the next links in a file of events."""
+"""The command `slimstep temporal`."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from slimstep.cli.common import launch, machine, ranks
+from slimstep.cli.common import files, launch, machine, ranks
 from slimstep.cli.common.command import Outcome
 from slimstep.cli.common.errors import CommandError, first_line, is_installed
 from slimstep.cli.common.formatting import format_table, note
@@ -17,7 +17,6 @@ from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.progress import training_progress
 from slimstep.cli.common.rescue import Saver
 from slimstep.cli.temporal import flags
-from slimstep.cli.train import checkpoint
 from slimstep.temporal import Events, Model, Trainer, read_events
 from slimstep.temporal._trainer import Progress, usual_lr
 
@@ -60,7 +59,7 @@ def _run(args: argparse.Namespace, device: torch.device) -> Outcome:
         return _likeliest(trainer, args.next, args.count)
 
     out = Path(args.out) / _FILE_NAME if args.out else resumed
-    with checkpoint.claim(out, resumed) if out else contextlib.nullcontext():
+    with files.claim(out, resumed) if out else contextlib.nullcontext():
         saver = Saver(partial(_save, trainer, settings), out, _FILE_NAME)
         rate = _fit(trainer, settings, saver.save if out else lambda: None)
         if out and out != resumed and rate is None:
@@ -69,7 +68,7 @@ def _run(args: argparse.Namespace, device: torch.device) -> Outcome:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    saved = checkpoint.read_file(path)
+    saved = files.read_file(path)
     if not isinstance(saved, dict) or not {"format_version", "settings", "trainer"} <= saved.keys():
         raise CommandError(f"{path} was not saved by slimstep temporal")
     if saved["format_version"] > FORMAT_VERSION:
@@ -132,7 +131,7 @@ def _save(trainer: Trainer, settings: dict[str, Any], path: Path) -> None:
         "settings": settings,
         "trainer": trainer.state_dict(),
     }
-    ranks.by_first(lambda: checkpoint.replace_file(state, path))
+    ranks.by_first(lambda: files.replace_file(state, path))
 
 
 def _outcome(trainer: Trainer, rate: float | None, out: Path | None) -> Outcome:

@@ -7,7 +7,7 @@ import torch
 
 from slimstep import AdaptiveSampler
 from slimstep.cli.common.formatting import note
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.settings import Settings
 
 _MEASURED_STEPS = 10
@@ -17,7 +17,7 @@ _FAR_PAST = 10
 class BatchSize:
     """Fixed, or chosen by the sampler. A fixed one is measured for a few steps after warm-up."""
 
-    def __init__(self, model: torch.nn.Module, settings: Settings, layout: Layout) -> None:
+    def __init__(self, model: torch.nn.Module, settings: Settings, layout: RankLayout) -> None:
         self._model, self._settings, self._layout = model, settings, layout
         theta = settings.adaptive_batch
         self._sampler = None if theta is None else AdaptiveSampler(model, theta)

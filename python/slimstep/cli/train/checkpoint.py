@@ -4,23 +4,19 @@ A run on several ranks keeps its tensors in a folder of shards, which that file 
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
 import shutil
-import tempfile
-import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from slimstep.cli.common import integrity, ranks
+from slimstep.cli.common import files, integrity, ranks
 from slimstep.cli.common.errors import CommandError, first_line
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
@@ -43,7 +39,7 @@ class Checkpoint:
     text_digest: str
     states: dict[str, Any]
     losses: list[float]
-    layout: Layout
+    layout: RankLayout
     # Holds the tensors, if `states` does not.
     shards: Path | None
 
@@ -65,7 +61,7 @@ class Checkpoint:
 
 def load(folder_or_file: Path) -> Checkpoint:
     path = folder_or_file / FILE_NAME if os.path.isdir(folder_or_file) else folder_or_file
-    contents = read_file(path)
+    contents = files.read_file(path)
     foreign = CommandError(f"{path} is not a checkpoint of slimstep train")
     if not isinstance(contents, dict) or not isinstance(contents.get("format_version"), int):
         raise foreign
@@ -78,12 +74,11 @@ def load(folder_or_file: Path) -> Checkpoint:
         settings = Settings(**contents["settings"])
         if contents["format_version"] == 1:
             states = {name: contents[name] for name in ("model", "optimizer")}
-            layout, shards = Layout(), None
+            layout, shards = RankLayout(), None
         else:
             states = {}
-            layout, shards = Layout(**contents["layout"]), path.with_name(contents["shards"])
-        tokens = contents["step"] * settings.accumulate * settings.batch * settings.seq_len
-        states["batch_size"] = contents.get("batch_size", {"tokens": tokens, "sampler": None})
+            layout, shards = RankLayout(**contents["layout"]), path.with_name(contents["shards"])
+        states["batch_size"] = contents["batch_size"]
         step, losses, digest = (
             contents["step"],
             contents["losses"].tolist(),
@@ -104,38 +99,20 @@ def load(folder_or_file: Path) -> Checkpoint:
     return checkpoint
 
 
-def read_file(path: Path) -> object:
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        raise CommandError(f"cannot resume from {path}: {first_line(error)}") from None
-    damaged = CommandError(f"{path} is cut off, damaged or not a checkpoint")
-    if not integrity.is_whole(path):
-        raise damaged
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            # Mapped, so that a run which barely fits needs no room for a second copy of itself.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except Exception:  # torch.load raises almost any type, by where the damage is.
-            raise damaged from None
-
-
 def save(training: Training, path: Path) -> None:
     """Replaces `path` in one move: a crash leaves the previous checkpoint whole."""
-    settings = asdict(training.settings)
     contents = {
+        "settings": asdict(training.settings),
         "step": training.step,
         "losses": torch.tensor(training.losses),
         "batch_size": training.batch_size.state_dict(),
         "text_digest": training.corpus.digest,
     }
     if training.layout.size > 1 or training.radius is not None:
-        _save_in_shards(training, path, contents | {"settings": settings})
+        _save_in_shards(training, path, contents)
         return
     contents |= {
         "format_version": 1,
-        "settings": {name: it for name, it in settings.items() if not name.startswith("radius")},
         "model": training.model.state_dict(),
         "optimizer": training.optimizer.state_dict(),
     }
@@ -167,7 +144,7 @@ def _commit(contents: dict[str, Any], path: Path) -> None:
             raise CommandError(f"cannot write {shards}: {first_line(error)}") from None
         _sync(shards)
         _sync(path.parent)
-    replace_file(contents, path)
+    files.replace_file(contents, path)
     _sync(path.parent)
     _remove_unnamed_shards(path.parent)
 
@@ -192,68 +169,3 @@ def _remove_unnamed_shards(parent: Path) -> None:
         return  # A file that cannot be read may name any of them.
     for folder in unnamed:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def replace_file(contents: dict[str, Any], path: Path) -> None:
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        # torch reports a full disk as a RuntimeError of its own, raised over the real one.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise CommandError(f"cannot write {path}: {first_line(cause)}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-@contextlib.contextmanager
-def claim(path: Path, resumed_from: Path | None) -> Iterator[None]:
-    """Makes sure that this run can write `path`, and that no other run loses by it."""
-    with contextlib.ExitStack() as release:
-        ranks.by_first(lambda: release.enter_context(_lock(path, resumed_from)))
-        require_shared(path.parent)
-        yield
-
-
-def require_shared(folder: Path) -> None:
-    """Shards on the disks of separate machines would save well, and never load."""
-    with contextlib.ExitStack() as remove:
-        name = ranks.by_first(
-            lambda: Path(remove.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
-        )
-        with ranks.failing_together():
-            if not (folder / name).exists():
-                raise CommandError(f"{folder} must be on a file system that all ranks share")
-
-
-@contextlib.contextmanager
-def _lock(path: Path, resumed_from: Path | None) -> Iterator[None]:
-    folder = path.parent
-    with contextlib.ExitStack() as release:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-            descriptor = os.open(folder, os.O_RDONLY)
-        except FileExistsError:
-            raise CommandError(f"--out {folder} is a file, and must be a folder") from None
-        except OSError as error:
-            raise CommandError(
-                f"cannot write to {folder}: {first_line(error)}; choose another --out"
-            ) from None
-        release.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CommandError(f"another run is using {folder}: choose another --out") from None
-        except OSError:
-            pass  # Some network file systems have no locks, which is no reason not to train.
-        if path.exists() and not (resumed_from and path.samefile(resumed_from)):
-            raise CommandError(
-                f"{folder} already holds a run: go on with it by --resume, or choose another --out"
-            )
-        yield

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from slimstep.cli.common import ranks
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 
 
 class Stage(nn.Module):
@@ -50,7 +50,7 @@ class _OtherStagesLayer(nn.Module):
         return hidden_states
 
 
-def device_mesh(layout: Layout, device: torch.device) -> DeviceMesh:
+def device_mesh(layout: RankLayout, device: torch.device) -> DeviceMesh:
     # Neighbouring ranks share a machine, and tensor parallelism needs the fastest links.
     names = ("pp", "dp", "fsdp", "tp")
     sizes = tuple(getattr(layout, name) for name in names)
@@ -58,7 +58,7 @@ def device_mesh(layout: Layout, device: torch.device) -> DeviceMesh:
         return init_device_mesh(device.type, sizes, mesh_dim_names=names)
 
 
-def own_part(model: Any, layout: Layout, mesh: DeviceMesh) -> Any:
+def own_part(model: Any, layout: RankLayout, mesh: DeviceMesh) -> Any:
     """Uses `model` up."""
     config, block_names = model.config, set(model._no_split_modules or ())
     if layout.pp > 1:

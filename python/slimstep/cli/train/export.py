@@ -28,7 +28,7 @@ def require_room(checkpoint_path: Path, source: str) -> None:
         return
     if os.path.isdir(source) and folder.samefile(source):
         raise CommandError(f"{folder} is the folder of --model itself: choose another --out")
-    # `checkpoint.claim` finds out whose run that is.
+    # `files.claim` finds out whose run that is.
     if checkpoint_path.name == checkpoint.FILE_NAME and os.path.exists(checkpoint_path):
         return
     for pattern in (_CONFIG, "tokenizer.json", "tokenizer_config.json", *_WEIGHTS):

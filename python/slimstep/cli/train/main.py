@@ -1,4 +1,4 @@
-"""Train a LLaMA on a text file, or fine-tune a transformers model."""
+"""The command `slimstep train`."""
 
 import argparse
 import contextlib
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from slimstep._free_memory import free_bytes
-from slimstep.cli.common import launch, layout, machine, plot, ranks
+from slimstep.cli.common import files, launch, layout, machine, plot, ranks
 from slimstep.cli.common.command import Outcome
 from slimstep.cli.common.errors import CommandError, first_line, require_train_extra
 from slimstep.cli.common.formatting import note
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.progress import training_progress
 from slimstep.cli.common.rescue import Saver
@@ -46,7 +46,7 @@ class _Ending:
 
 def run(args: argparse.Namespace) -> Outcome:
     require_train_extra()
-    place, sizes = launch.current(), _given(args, Layout)
+    place, sizes = launch.current(), _given(args, RankLayout)
     layout.require_launch(sizes, args.radius is not None, place, args.arguments)
     if args.plot and place.rank == 0:
         plot.require_drawable(Path(args.plot))
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> Outcome:
             held.enter_context(ranks.joined(place, device))
             _require_one_run(settings, spread, corpus, resumed)
         if destination:
-            held.enter_context(checkpoint.claim(destination, resumed_from))
+            held.enter_context(files.claim(destination, resumed_from))
         training = _start(settings, corpus, device, source, spread if is_parallel else None)
         if resumed:
             resumed.move_into(training)
@@ -108,7 +108,7 @@ def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
 
 
 def _require_one_run(
-    settings: Settings, spread: Layout, corpus: Corpus, resumed: Checkpoint | None
+    settings: Settings, spread: RankLayout, corpus: Corpus, resumed: Checkpoint | None
 ) -> None:
     """Each machine has its own command line and files. Their paths may differ."""
     own = asdict(settings) | asdict(spread) | {"text": corpus.digest, "valid_text": None}
@@ -125,7 +125,7 @@ def _start(
     corpus: Corpus,
     device: torch.device,
     source: Pretrained | None,
-    spread: Layout | None,
+    spread: RankLayout | None,
 ) -> Training:
     settings, recipe = settings.with_absolute_paths(), OPTIMIZERS[settings.optimizer]
     if spread is None:
@@ -145,7 +145,7 @@ def _checkpoint_to_resume(args: argparse.Namespace) -> Checkpoint | None:
     return checkpoint.load(Path(source))
 
 
-def _settings(args: argparse.Namespace, resumed: Checkpoint | None, spread: Layout) -> Settings:
+def _settings(args: argparse.Namespace, resumed: Checkpoint | None, spread: RankLayout) -> Settings:
     given = _given(args, Settings)
     settings = resumed.settings.resumed_with(given) if resumed else Settings(**given)
     if spread.size > 1 and not args.step_in_backward:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from slimstep import _C
 from slimstep._optim.grouping import ROLE_KEY
 from slimstep.cli.common import cpu_linear, ranks
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, first_weights, from_config
 from slimstep.cli.common.optimizers import Recipe
@@ -36,7 +36,7 @@ def start(
     corpus: Corpus,
     device: torch.device,
     source: Pretrained | None,
-    layout: Layout,
+    layout: RankLayout,
 ) -> Training:
     kind = _Pipelined if layout.pp > 1 else _Sharded if layout.shards > 1 else _Replicated
     return kind(settings, recipe, corpus, device, source, layout)
@@ -52,7 +52,7 @@ class _Parallel(Training):
         corpus: Corpus,
         device: torch.device,
         source: Pretrained | None,
-        layout: Layout,
+        layout: RankLayout,
     ) -> None:
         self.layout = layout
         self.rank = dist.get_rank()

@@ -7,7 +7,7 @@ from functools import partial
 from slimstep.cli.common.configs import outline, outline_of
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.formatting import format_bytes, note
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.settings import Settings
@@ -24,7 +24,7 @@ def require_fit(
     free: int | None,
     source: Pretrained | None = None,
     on_cpu: bool = True,
-    layout: Layout | None = None,
+    layout: RankLayout | None = None,
 ) -> None:
     """`free` is what one rank can have."""
     if free is None or (source is None and upper_bound(settings) <= free):
@@ -46,7 +46,7 @@ def require_fit(
 
 
 def _require_fit_on_each_rank(
-    settings: Settings, predictor: Predictor, layout: Layout, free: int
+    settings: Settings, predictor: Predictor, layout: RankLayout, free: int
 ) -> None:
     """By a lower bound, as if a copy's ranks shared all of its memory evenly."""
     setup = replace(_setup(settings), ddp=layout.shards == 1)

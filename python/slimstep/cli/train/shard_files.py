@@ -36,7 +36,7 @@ def save(training: Training, folder: Path) -> None:
 
 
 def load(training: Training, folder: Path, saved_ranks: int) -> None:
-    stored = _stored_keys(folder)
+    stored = _stored_entries(folder)
     with ranks.failing_together():
         if damaged := integrity.damaged_shard(folder, training.rank, training.layout.size):
             raise CommandError(f"cannot resume from {folder}: {damaged} is cut off or damaged")
@@ -44,13 +44,12 @@ def load(training: Training, folder: Path, saved_ranks: int) -> None:
     _read(roles, folder, f"cannot resume from {folder}", alone=True)
     training.sort_as_saved({".".join(key.split(".")[2:-1]): role for key, role in roles.items()})
     state = _state_of(training)
-    # An option that the checkpoint lacks keeps its value. A parameter that has had no gradient has
-    # no state, though torch's trial step gave it some.
-    stepped = {key.rpartition(".")[0] for key in stored if key.startswith("optimizer.state.")}
+    # What the checkpoint lacks is left out: an option then keeps its value, and the optimizer
+    # converts state that is in another format, or says what is missing.
     state["optimizer"] = {
-        key: value
+        key: _as_stored(value, stored[f"optimizer.{key}"])
         for key, value in state["optimizer"].items()
-        if f"optimizer.{key}" in stored or f"optimizer.{key}".rpartition(".")[0] in stepped
+        if f"optimizer.{key}" in stored
     }
     if training.radius is not None:
         # Each of the earlier ranks' residuals goes to one of today's.
@@ -103,9 +102,15 @@ def _nested(flat: dict[str, Any], training: Training) -> dict[str, Any]:
     }
 
 
-def _stored_keys(folder: Path) -> set[str]:
+def _as_stored(template: Any, entry: Any) -> Any:
+    """torch would cast a tensor to the type of its template."""
+    dtype = getattr(getattr(entry, "properties", None), "dtype", None)
+    return template.to(dtype) if dtype and isinstance(template, torch.Tensor) else template
+
+
+def _stored_entries(folder: Path) -> dict[str, Any]:
     try:
-        return set(integrity.read_index(folder).state_dict_metadata)
+        return dict(integrity.read_index(folder).state_dict_metadata)
     except Exception:  # Unpickling raises almost any type, by where the damage is.
         raise CommandError(f"cannot resume from {folder}: its index is damaged") from None
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from slimstep.cli.common import launch
 from slimstep.cli.common.formatting import format_bytes
-from slimstep.cli.common.layout import Layout, torchrun_command
+from slimstep.cli.common.layout import RankLayout, torchrun_command
 
 
 def stopped(result: dict[str, Any]) -> str:
-    layout = Layout(result["dp"], result["fsdp"], result["tp"], result["pp"])
+    layout = RankLayout(result["dp"], result["fsdp"], result["tp"], result["pp"])
     command = ["train", "--resume", result["checkpoint"], *layout.flags().split()]
     if result["device"] != "cpu":
         command += ["--device", result["device"] if layout.size == 1 else "cuda"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from slimstep._optim.grouping import ROLE_KEY, groups_by_role
-from slimstep.cli.common.layout import Layout
+from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, build_model, checkpointing_method
 from slimstep.cli.common.optimizers import Recipe
@@ -44,7 +44,7 @@ class Training:
     """A run's whole state is its model, its optimizer, its batch size and the steps done."""
 
     # The subclasses in `parallel` set these.
-    layout = Layout()
+    layout = RankLayout()
     rank = 0
     radius: Any = None
 

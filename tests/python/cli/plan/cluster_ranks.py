@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from slimstep.cli.common.layout import Layout, require_supported
+from slimstep.cli.common.layout import RankLayout, require_supported
 from slimstep.cli.common.models import MODELS, Llama
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     results = {
         name: measure(
-            Layout(**layout),
+            RankLayout(**layout),
             Settings(model="deep", steps=3, radius_start=0, radius_interval=100, **settings),
         )
         for name, (layout, settings) in json.loads(Path("runs.json").read_text()).items()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from slimstep.cli.common.configs import outline
-from slimstep.cli.common.layout import Layout, require_supported
+from slimstep.cli.common.layout import RankLayout, require_supported
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.plan import cluster_activations, cluster_report
@@ -69,7 +69,7 @@ def test_train_takes_every_layout_and_cuts_the_step_as_planned(layouts):
     rows = layouts("--model llama-130m --optimizer adamw --devices 24 --batch 36 --accumulate 2")
     assert {tp for _, _, tp, _ in rows} == {1, 2, 4}
     for sizes, row in rows.items():
-        layout, settings = Layout(*sizes), Settings(model="llama-130m", batch=36, accumulate=2)
+        layout, settings = RankLayout(*sizes), Settings(model="llama-130m", batch=36, accumulate=2)
         require_supported(layout, settings)
         assert row["batch"] == layout.micro_batch(settings) * layout.data_ranks
         assert row["batch"] * row["accumulate"] == 72

@@ -19,7 +19,7 @@ from slimstep._optim import roles
 from slimstep.cli import main
 from slimstep.cli.common import launch
 from slimstep.cli.common.errors import CommandError
-from slimstep.cli.common.layout import Layout, choose
+from slimstep.cli.common.layout import RankLayout, choose
 from slimstep.cli.common.models import MODELS, build_model, first_weights
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
@@ -542,9 +542,9 @@ def test_a_layout_that_cannot_work_is_named(refusal, size, flags, cause):
 
 
 def test_dp_takes_the_ranks_that_are_left_and_a_resumed_run_keeps_its_layout():
-    assert choose({"fsdp": 2, "tp": 2}, 8) == Layout(dp=2, fsdp=2, tp=2)
-    assert choose({}, 4, Layout(fsdp=4)) == Layout(fsdp=4)
-    assert choose({}, 2, Layout(fsdp=4)) == Layout(dp=2)
+    assert choose({"fsdp": 2, "tp": 2}, 8) == RankLayout(dp=2, fsdp=2, tp=2)
+    assert choose({}, 4, RankLayout(fsdp=4)) == RankLayout(fsdp=4)
+    assert choose({}, 2, RankLayout(fsdp=4)) == RankLayout(dp=2)
 
 
 def test_each_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
@@ -555,9 +555,9 @@ def test_each_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
 
 def test_the_memory_check_counts_one_ranks_share():
     settings, free = Settings("adamw", "llama-1b", batch=8), 6 * 10**9
-    for layout in (Layout(fsdp=8), Layout(fsdp=2, pp=4)):
+    for layout in (RankLayout(fsdp=8), RankLayout(fsdp=2, pp=4)):
         preflight.require_fit(settings, free, layout=layout)
     with pytest.raises(CommandError, match="each rank needs at least .*--fsdp in place of --dp"):
-        preflight.require_fit(settings, free, layout=Layout(dp=8))
+        preflight.require_fit(settings, free, layout=RankLayout(dp=8))
     with pytest.raises(CommandError, match="each rank needs at least"):
-        preflight.require_fit(settings, free, layout=Layout(fsdp=2))
+        preflight.require_fit(settings, free, layout=RankLayout(fsdp=2))

@@ -16,9 +16,8 @@ import torch
 from cli_fixtures import QUICK
 from helpers import assert_identical
 from slimstep.cli import main
-from slimstep.cli.common import integrity
+from slimstep.cli.common import files, integrity
 from slimstep.cli.common.errors import CommandError
-from slimstep.cli.train import checkpoint
 from slimstep.cli.train import main as train
 from slimstep.cli.train.text import Corpus
 
@@ -80,12 +79,12 @@ def test_the_other_folder_goes_once_the_runs_own_works_again(run, during_step, m
 
 
 def test_a_temporal_model_goes_to_another_folder_too(command, monkeypatch):
-    def replace_file(contents, path, real=checkpoint.replace_file):
+    def replace_file(contents, path, real=files.replace_file):
         if path.parent.name == "full":
             raise CommandError("no space")
         real(contents, path)
 
-    monkeypatch.setattr(checkpoint, "replace_file", replace_file)
+    monkeypatch.setattr(files, "replace_file", replace_file)
     shutil.copy(RELEASE / "temporal/events.csv", ".")
     status, out, _ = command("temporal events.csv --epochs 2 --width 8 --out full")
     (saved,) = Path.cwd().glob("*/temporal.pt")
@@ -125,13 +124,13 @@ def flip(path, at, bit=0):
 
 def test_any_flipped_bit_is_refused_or_lies_where_it_means_nothing():
     contents, path = {"step": 3, "weights": torch.arange(9.0)}, Path("small.pt")
-    checkpoint.replace_file(contents, path)
+    files.replace_file(contents, path)
     refused = 0
     for at in range(size := path.stat().st_size):
         for bit in (at % 8, 4):  # Bit 4 marks a part as a folder.
             flip(path, at, bit)
             try:
-                assert_identical(checkpoint.read_file(path), contents)
+                assert_identical(files.read_file(path), contents)
             except CommandError:
                 refused += 1
             flip(path, at, bit)

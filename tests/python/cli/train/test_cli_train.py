@@ -13,7 +13,7 @@ import torch
 
 from cli_fixtures import QUICK, SAVERS
 from slimstep.cli import main
-from slimstep.cli.common import plot
+from slimstep.cli.common import files, plot
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.train import checkpoint
 from slimstep.cli.train import main as train
@@ -144,7 +144,7 @@ def test_another_run_is_never_overwritten(run, refusal):
     run(*QUICK, "--out", "second")
     assert "first already holds a run" in refusal(*QUICK, "--out", "first")
     assert "first already holds a run" in refusal("--resume", "second", "--out", "first")
-    with checkpoint.claim(Path("busy/checkpoint.pt"), None):
+    with files.claim(Path("busy/checkpoint.pt"), None):
         assert "another run is using busy" in refusal(*QUICK, "--out", "busy")
 
 

@@ -3,8 +3,6 @@
 // clip.
 #pragma once
 
-#include <slimstep/optimizer.h>
-
 #include "csrc/engine/param.h"
 
 namespace slimstep::detail {
@@ -13,19 +11,19 @@ class Marker {
  public:
   /// Returns the parameter that got it. The caller must take it back before autograd next adds to
   /// that parameter's gradient.
-  std::optional<at::Tensor> leave(const std::vector<Parameter>& params, const at::Tensor& norm);
+  std::optional<at::Tensor> leave(const std::vector<Param*>& params, const at::Tensor& norm);
 
   [[nodiscard]] bool is_out() const { return alias_.defined(); }
 
   /// Whether the loop has clipped, scaled or replaced it. Zeroing it does not count.
-  [[nodiscard]] bool was_changed(const Optimizer& optimizer);
+  [[nodiscard]] bool was_changed(Params all);
 
   /// Removes it, or whatever the loop has made of it.
-  void take_back(const Optimizer& optimizer);
+  void take_back(Params all);
 
  private:
   /// Null if the optimizer no longer has it.
-  [[nodiscard]] const at::Tensor* holder(const Optimizer& optimizer) const;
+  [[nodiscard]] const at::Tensor* holder(Params all) const;
 
   // Holding the parameter or the gradient itself would stop `Module.to`.
   std::int64_t position_ = 0;

@@ -1,4 +1,4 @@
-#include "csrc/engine/backward.h"
+#include "csrc/engine/backward/mode.h"
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -29,12 +29,12 @@ void run_after_outermost_backward(const Action& action) {
 }
 
 /// They run after a tensor's own hooks.
-void refuse_reducers(const std::vector<Parameter>& params) {
-  for (const Parameter& param : params) {
+void refuse_reducers(Params all) {
+  for (const Param& param : all) {
     TORCH_CHECK(param.layout.placement == nullptr,
                 "step_in_backward cannot take sharded parameters, such as ", param.describe(),
                 ". Leave it out, and call step() after backward.");
-    TORCH_CHECK(!has_reducer(param.tensor),
+    TORCH_CHECK(!has_reducer(param.weights),
                 "step_in_backward cannot run under DistributedDataParallel (DDP) or a wrapper like "
                 "it: the gradient of ",
                 param.describe(),
@@ -43,15 +43,14 @@ void refuse_reducers(const std::vector<Parameter>& params) {
   }
 }
 
-std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gradient_memory(const Optimizer& optimizer) {
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> all;
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& param : group.params()) {
-      if (!param.grad().defined() || !param.grad().has_storage()) continue;
-      all.push_back(param.grad().storage().getWeakStorageImpl());
-    }
+std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gradient_memory(Params all) {
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memory;
+  for (const Param& param : all) {
+    const at::Tensor& gradient = param.weights.grad();
+    if (!gradient.defined() || !gradient.has_storage()) continue;
+    memory.push_back(gradient.storage().getWeakStorageImpl());
   }
-  return all;
+  return memory;
 }
 
 void add(at::Tensor& total, const at::Tensor& term) {
@@ -65,14 +64,14 @@ bool has_reducer(const at::Tensor& param) {
   return node && !node->post_hooks().empty();
 }
 
-void BackwardMode::start(const Optimizer& optimizer, std::int64_t accumulation_steps,
+void BackwardMode::start(Params all, std::int64_t accumulation_steps,
                          std::optional<double> max_norm) {
   TORCH_CHECK_VALUE(max_norm.value_or(1) > 0,
                     "approx_max_grad_norm must be None or a number above 0, but it is ",
                     max_norm.value_or(1));
-  refuse_reducers(Engine::of(optimizer).parameters(optimizer));
+  refuse_reducers(all);
   set_accumulation_steps(accumulation_steps);
-  marker_.take_back(optimizer);
+  marker_.take_back(all);
   max_norm_ = max_norm;
   is_on_ = true;
   loop_calls_step_ = false;
@@ -80,9 +79,9 @@ void BackwardMode::start(const Optimizer& optimizer, std::int64_t accumulation_s
   ++starts_;
 }
 
-void BackwardMode::stop(const Optimizer& optimizer) {
+void BackwardMode::stop(Params all) {
   is_on_ = false;
-  marker_.take_back(optimizer);
+  marker_.take_back(all);
   restart();
 }
 
@@ -101,12 +100,12 @@ void BackwardMode::restart() {
   pass_.reset();
 }
 
-void BackwardMode::drop_window(const Optimizer& optimizer) {
-  Engine::of(optimizer).discard_sums();
+void BackwardMode::drop_window(Params all) {
+  engine_.discard_sums();
   held_.clear();
   pass_.reset();
   const std::int64_t dropped = std::exchange(micro_batches_, 0);
-  check_marker(optimizer);
+  check_marker(all);
   if (dropped == 0 || ++dropped_windows_ < kMostDroppedWindows) return;
   dropped_windows_ = 0;
   TORCH_CHECK(false, "nothing is training: ", kMostDroppedWindows,
@@ -117,17 +116,16 @@ void BackwardMode::drop_window(const Optimizer& optimizer) {
 }
 
 /// The model's `zero_grad()` tells the optimizer nothing, and does not reach GaLore's sums.
-void BackwardMode::notice_cleared_gradients(const Optimizer& optimizer,
-                                            std::int64_t new_gradients) {
+void BackwardMode::notice_cleared_gradients(Params all, std::int64_t new_gradients) {
   const auto is_freed = [](const auto& memory) { return memory.expired(); };
   if (held_.empty() || !std::all_of(held_.begin(), held_.end(), is_freed)) return;
   // `Module.to` frees them too, but leaves copies.
-  if (std::ssize(gradient_memory(optimizer)) <= new_gradients) drop_window(optimizer);
+  if (std::ssize(gradient_memory(all)) <= new_gradients) drop_window(all);
 }
 
-void BackwardMode::check_marker(const Optimizer& optimizer) {
-  const bool was_clipped = !max_norm_ && marker_.was_changed(optimizer);
-  marker_.take_back(optimizer);
+void BackwardMode::check_marker(Params all) {
+  const bool was_clipped = !max_norm_ && marker_.was_changed(all);
+  marker_.take_back(all);
   TORCH_CHECK(!was_clipped,
               "the loop clips or changes gradients after backward, as clip_grad_norm_ does, but "
               "step_in_backward has used them by then. Pass approx_max_grad_norm to "
@@ -135,11 +133,10 @@ void BackwardMode::check_marker(const Optimizer& optimizer) {
               "changed by one step that was not clipped.");
 }
 
-void BackwardMode::begin_backward(const Optimizer& optimizer, std::function<void()> at_end,
-                                  bool ends_window) {
-  refuse_reducers(Engine::of(optimizer).parameters(optimizer));
-  check_marker(optimizer);
-  notice_cleared_gradients(optimizer, /*new_gradients=*/1);
+void BackwardMode::begin_backward(Params all, std::function<void()> at_end, bool ends_window) {
+  refuse_reducers(all);
+  check_marker(all);
+  notice_cleared_gradients(all, /*new_gradients=*/1);
   const auto action = std::make_shared<std::function<void()>>(std::move(at_end));
   run_after_outermost_backward(action);
   pass_ = action;
@@ -147,53 +144,52 @@ void BackwardMode::begin_backward(const Optimizer& optimizer, std::function<void
   seen_.clear();
 }
 
-void BackwardMode::take(Optimizer& optimizer, const Parameter& param) {
-  TORCH_CHECK(seen_.insert(param.tensor.unsafeGetTensorImpl()).second, param.describe(),
+void BackwardMode::take(Param& param) {
+  TORCH_CHECK(seen_.insert(param.id()).second, param.describe(),
               " got a gradient twice in one backward pass, which reentrant checkpointing does to a "
               "weight that is shared between segments. step_in_backward cannot tell when such a "
               "gradient is complete",
               is_last_pass_ ? ", and weights have already changed by a part of it" : "",
               ". Pass use_reentrant=False to checkpoint, or leave step_in_backward out.");
-  if (!param.tensor.grad().defined()) return;
+  if (!param.gradient.defined()) return;
   // A pass that failed has stepped this one already, and this pass completes that step.
-  if (stepped_.count(param.tensor.unsafeGetTensorImpl()) != 0) {
-    return param.tensor.mutable_grad().reset();
+  if (stepped_.count(param.id()) != 0) {
+    return param.weights.mutable_grad().reset();
   }
-  if (is_last_pass_) return apply(optimizer, {param});
-  if (Engine::of(optimizer).accumulate_if_linear(param)) param.tensor.mutable_grad().reset();
+  if (is_last_pass_) return apply({&param, 1});
+  if (engine_.accumulate_if_linear(param)) param.weights.mutable_grad().reset();
 }
 
-std::optional<at::Tensor> BackwardMode::end_backward(Optimizer& optimizer) {
+std::optional<at::Tensor> BackwardMode::end_backward(Params all) {
   if (!is_in_backward()) return std::nullopt;
   pass_.reset();
   ++micro_batches_;
   if (!is_last_pass_) {
-    held_ = gradient_memory(optimizer);
+    held_ = gradient_memory(all);
     return std::nullopt;
   }
-  const std::vector<Parameter> params = finish(optimizer);
+  const std::vector<Param*> params = finish(all);
   // A loop that leaves step() out gets one marker only.
   if (params.empty() || ++steps_since_call_ > 1) return std::nullopt;
   return marker_.leave(params, norm);
 }
 
-void BackwardMode::step(Optimizer& optimizer) {
+void BackwardMode::step(Params all) {
   // The first call proves nothing: a loop without step() may end its last window with one.
   const bool is_between_calls = std::exchange(loop_calls_step_, true);
   const std::int64_t steps = std::exchange(steps_since_call_, 0);
-  check_marker(optimizer);
+  check_marker(all);
   TORCH_CHECK(!is_between_calls || steps < 2, "step_in_backward took ", steps,
               " steps since the last step(), one for each accumulation_steps=", accumulation_steps_,
               " backward passes. If the loop accumulates, set accumulation_steps to its number of "
               "passes. If another loss passes through these parameters, as in a GAN, turn their "
               "requires_grad off for it. Weights have already changed by those steps.");
-  notice_cleared_gradients(optimizer, /*new_gradients=*/0);
-  finish(optimizer);
+  notice_cleared_gradients(all, /*new_gradients=*/0);
+  finish(all);
 }
 
-std::vector<Parameter> BackwardMode::finish(Optimizer& optimizer) {
-  Engine& engine = Engine::of(optimizer);
-  apply(optimizer, engine.parameters(optimizer));
+std::vector<Param*> BackwardMode::finish(Params all) {
+  apply(all);
   if (!squared_norm_.defined()) {
     restart();
     return {};
@@ -202,46 +198,46 @@ std::vector<Parameter> BackwardMode::finish(Optimizer& optimizer) {
   const at::Tensor fallback =
       finite_norm.defined() ? finite_norm.to(norm.device()) : at::zeros_like(norm);
   finite_norm = at::where(norm.isfinite(), norm, fallback);
-  // Only here, since Python lends a hook only its own parameter.
-  std::vector<Parameter> params = engine.parameters(optimizer);
-  std::erase_if(params, [&](const Parameter& param) {
-    return param.state == nullptr || stepped_.count(param.tensor.unsafeGetTensorImpl()) == 0;
-  });
+  std::vector<Param*> params;
+  for (Param& param : all) {
+    if (param.state->exists() && stepped_.count(param.id()) != 0) params.push_back(&param);
+  }
   restart();
   dropped_windows_ = 0;
-  engine.count_skips(optimizer, params);
+  engine_.count_skips(all, params);
   return params;
 }
 
-void BackwardMode::apply(Optimizer& optimizer, std::vector<Parameter> params) {
+void BackwardMode::apply(Params params) {
   const at::NoGradGuard no_grad;
-  Engine& engine = Engine::of(optimizer);
-  engine.prepare(optimizer, params);
-  for (const Parameter& param : params) add_to_norm(param);
-  for (const Parameter& param : params) clip(param);
-  engine.update(params);
-  for (const Parameter& param : params) {
-    param.tensor.mutable_grad().reset();
-    stepped_.insert(param.tensor.unsafeGetTensorImpl());
+  // The marker may have been taken back since the caller collected them.
+  for (Param& param : params) param.gradient = param.weights.grad();
+  const std::vector<Param*> due = engine_.prepare(params);
+  for (const Param* param : due) add_to_norm(*param);
+  for (const Param* param : due) clip(*param);
+  engine_.update(due);
+  for (Param* param : due) {
+    param->weights.mutable_grad().reset();
+    stepped_.insert(param->id());
   }
 }
 
-void BackwardMode::add_to_norm(const Parameter& param) {
+void BackwardMode::add_to_norm(const Param& param) {
   const Accumulated* sum = param.accumulated.get();
   const at::Tensor squared = sum != nullptr ? ops::squared_norm(sum->values).add(sum->outside)
-                                            : ops::squared_norm(param.tensor.grad());
+                                            : ops::squared_norm(param.gradient);
   add(squared_norm_, squared);
   // One bad gradient is skipped, and must not clip all the others to nothing.
   add(finite_squared_norm_, squared.nan_to_num(0, 0, 0));
 }
 
-void BackwardMode::clip(const Parameter& param) const {
+void BackwardMode::clip(const Param& param) const {
   if (!max_norm_ || std::isinf(*max_norm_)) return;
   at::Tensor estimate = finite_squared_norm_.sqrt();
   if (finite_norm.defined()) estimate = estimate.maximum(finite_norm.to(estimate.device()));
   const at::Tensor factor = estimate.add(1e-6).reciprocal().mul(*max_norm_).clamp_max(1);
   if (factor.is_cpu() && factor.item<double>() == 1) return;
-  const at::Tensor& gradient = param.accumulated ? param.accumulated->values : param.tensor.grad();
+  const at::Tensor& gradient = param.accumulated ? param.accumulated->values : param.gradient;
   gradient.mul_(factor.to(gradient.device()));
 }
 

@@ -2,19 +2,20 @@
 // Whoever owns the hooks calls `begin_backward` at a pass's first gradient, and `take` at each.
 #pragma once
 
-#include <slimstep/optimizer.h>
-
-#include "csrc/engine/marker.h"
+#include "csrc/engine/backward/marker.h"
 
 namespace slimstep::detail {
 
+class Engine;
+
 class BackwardMode {
  public:
-  void start(const Optimizer& optimizer, std::int64_t accumulation_steps,
-             std::optional<double> max_norm);
+  explicit BackwardMode(Engine& engine) : engine_(engine) {}
+
+  void start(Params all, std::int64_t accumulation_steps, std::optional<double> max_norm);
 
   /// What has been accumulated stays for the next `step()`.
-  void stop(const Optimizer& optimizer);
+  void stop(Params all);
 
   /// Identifies the current `start`, so that a handle to an earlier one does nothing. 0 if off.
   [[nodiscard]] std::int64_t ticket() const { return is_on_ ? starts_ : 0; }
@@ -25,38 +26,42 @@ class BackwardMode {
   [[nodiscard]] bool is_in_backward() const { return !pass_.expired(); }
 
   /// Arranges for `at_end`, which must call `end_backward`, to run when this pass is over.
-  void begin_backward(const Optimizer& optimizer, std::function<void()> at_end,
-                      bool ends_window = false);
-  void take(Optimizer& optimizer, const Parameter& param);
+  void begin_backward(Params all, std::function<void()> at_end, bool ends_window = false);
+  void take(Param& param);
 
   /// Returns the parameter that it has left a marker on, if any. The caller must then call
   /// `check_marker` before autograd adds to that parameter's gradient.
-  std::optional<at::Tensor> end_backward(Optimizer& optimizer);
+  std::optional<at::Tensor> end_backward(Params all);
 
   /// Takes the marker back, and throws if the loop has clipped it in vain.
-  void check_marker(const Optimizer& optimizer);
+  void check_marker(Params all);
   [[nodiscard]] bool has_marker() const { return marker_.is_out(); }
 
   /// The optimizer's `step()`: checks what the loop has done, and ends an unfinished window.
-  void step(Optimizer& optimizer);
+  void step(Params all);
 
   /// The optimizer's `zero_grad()`. Throws if windows are only ever dropped.
-  void drop_window(const Optimizer& optimizer);
+  void drop_window(Params all);
 
   /// Forgets everything of the steps so far.
   void restart();
+
+  [[nodiscard]] std::optional<double> last_norm() const {
+    return norm.defined() ? std::optional(norm.item<double>()) : std::nullopt;
+  }
 
   /// The last step's global norm, and the last finite one: fp64 scalars, or undefined.
   at::Tensor norm, finite_norm;
 
  private:
   /// Ends the step, with whatever gradients are still held. Returns the parameters that it reached.
-  std::vector<Parameter> finish(Optimizer& optimizer);
-  void notice_cleared_gradients(const Optimizer& optimizer, std::int64_t new_gradients);
-  void apply(Optimizer& optimizer, std::vector<Parameter> params);
-  void add_to_norm(const Parameter& param);
-  void clip(const Parameter& param) const;
+  std::vector<Param*> finish(Params all);
+  void notice_cleared_gradients(Params all, std::int64_t new_gradients);
+  void apply(Params params);
+  void add_to_norm(const Param& param);
+  void clip(const Param& param) const;
 
+  Engine& engine_;
   bool is_on_ = false;
   std::int64_t starts_ = 0;
   std::int64_t accumulation_steps_ = 1;

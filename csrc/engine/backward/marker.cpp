@@ -1,4 +1,4 @@
-#include "csrc/engine/marker.h"
+#include "csrc/engine/backward/marker.h"
 
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/variable.h>
@@ -15,15 +15,14 @@ at::Tensor first_element(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::optional<at::Tensor> Marker::leave(const std::vector<Parameter>& params,
-                                        const at::Tensor& norm) {
+std::optional<at::Tensor> Marker::leave(const std::vector<Param*>& params, const at::Tensor& norm) {
   const at::Tensor* smallest = nullptr;
-  for (const Parameter& param : params) {
-    const std::int64_t size = param.tensor.numel();
-    if (size == 0 || !param.tensor.requires_grad()) continue;
+  for (const Param* param : params) {
+    const std::int64_t size = param->weights.numel();
+    if (size == 0 || !param->is_trainable) continue;
     if (smallest != nullptr && size >= smallest->numel()) continue;
-    smallest = &param.tensor;
-    position_ = param.position;
+    smallest = &param->weights;
+    position_ = param->position;
   }
   if (smallest == nullptr) return std::nullopt;
   at::Tensor zeros = at::zeros(smallest->sizes(), smallest->options());
@@ -38,18 +37,13 @@ std::optional<at::Tensor> Marker::leave(const std::vector<Parameter>& params,
   return *smallest;
 }
 
-const at::Tensor* Marker::holder(const Optimizer& optimizer) const {
-  std::int64_t index = position_;
-  for (const auto& group : optimizer.param_groups()) {
-    if (index < std::ssize(group.params())) return &group.params()[index];
-    index -= std::ssize(group.params());
-  }
-  return nullptr;
+const at::Tensor* Marker::holder(Params all) const {
+  return position_ < std::ssize(all) ? &all[position_].weights : nullptr;
 }
 
-bool Marker::was_changed(const Optimizer& optimizer) {
+bool Marker::was_changed(Params all) {
   if (!is_out()) return false;
-  const at::Tensor* param = holder(optimizer);
+  const at::Tensor* param = holder(all);
   const at::Tensor& now = param != nullptr && param->grad().defined() ? param->grad() : alias_;
   const bool was_written = alias_._version() != 0;
   // LibTorch's clip_grad_norm_ leaves the version alone, so it shows only when it binds. That is
@@ -65,9 +59,9 @@ bool Marker::was_changed(const Optimizer& optimizer) {
   return was_written || std::abs(value - norm) > 0.01 * norm;
 }
 
-void Marker::take_back(const Optimizer& optimizer) {
+void Marker::take_back(Params all) {
   if (!is_out()) return;
-  if (const at::Tensor* param = holder(optimizer)) param->mutable_grad().reset();
+  if (const at::Tensor* param = holder(all)) param->mutable_grad().reset();
   alias_.reset();
 }
 

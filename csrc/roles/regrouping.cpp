@@ -1,4 +1,4 @@
-#include "csrc/engine/regrouping.h"
+#include "csrc/roles/regrouping.h"
 
 #include <unordered_map>
 

@@ -1,6 +1,6 @@
-#include "csrc/bindings/temporal.h"
-
+// The extension `slimstep._temporal`.
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "csrc/bindings/translated.h"
 #include "csrc/temporal/attention.h"
@@ -68,7 +68,7 @@ void bind_attention(py::module_& module) {
 
 }  // namespace
 
-void bind_temporal(py::module_& module) {
+PYBIND11_MODULE(_temporal, module) {
   bind_graph(module);
   bind_node_memory(module);
   bind_attention(module);
