@@ -107,6 +107,7 @@ OPTIMIZERS = {
     "unusual-mini": (unusual_network, _METHODS["mini"]),
     "unusual-adamw8bit": (unusual_network, slimstep.AdamW8bit),
 }
+DISTRIBUTED = ["adamw8bit", "galore8bit", "mini-32"]
 
 
 def start(name):

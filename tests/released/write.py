@@ -11,8 +11,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from tokenizers import Tokenizer, models
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import released_runs as runs
 import slimstep
@@ -31,6 +33,14 @@ def write_optimizers(folder):
             torch.save((model, opt), folder / "pickled.pt")
         runs.take_steps(model, opt, runs.LATER_STEPS)
         torch.save(torch.load(path) | {"later": runs.weights(model)}, path)
+
+
+def write_distributed(folder):
+    """By the recipe of docs/distributed.md, from the runs that `write_optimizers` finishes."""
+    for name in runs.DISTRIBUTED:
+        model, opt = runs.start(name)
+        runs.take_steps(model, opt, runs.SAVED_STEPS)
+        dcp.save({"optimizer": get_state_dict(model, opt)[1]}, checkpoint_id=folder / name)
 
 
 def write_radius(path):
@@ -122,6 +132,7 @@ def write_libtorch(folder):
 
 WRITERS = {
     "optimizers": write_optimizers,
+    "distributed": write_distributed,
     "radius.pt": write_radius,
     "sampler.pt": write_sampler,
     "train": write_train,

@@ -5,8 +5,9 @@ namespace slimstep::testing {
 namespace {
 
 /// How far a stored run ends from where the release took it, as a share of the way.
-double error_after_resuming(const std::string& name, bool loads_state) {
-  const std::string stem = "tests/released/0.1.0/libtorch/" + name;
+double error_after_resuming(const std::string& name, bool loads_state,
+                            const char* release = "0.1.0") {
+  const std::string stem = c10::str("tests/released/", release, "/libtorch/", name);
   released::Run run = std::move(released::all_runs().at(name));
   const auto sampler = released::sampler_for(name, run);
   torch::load(run.model, stem + ".model.pt");
@@ -27,6 +28,10 @@ TEST(Released, archives_load_and_go_on) {
     EXPECT_LT(error_after_resuming(name, /*loads_state=*/true), tolerance) << name;
     EXPECT_GT(error_after_resuming(name, /*loads_state=*/false), 3 * tolerance) << name;
   }
+}
+
+TEST(Released, version_2_of_8bit_state_goes_on) {
+  EXPECT_LT(error_after_resuming("adamw-8", /*loads_state=*/true, "0.2.0"), 2e-2);
 }
 
 }  // namespace

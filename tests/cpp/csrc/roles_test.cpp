@@ -1,5 +1,9 @@
-#include <torch/nn/modules/rnn.h>
+#include "csrc/roles/roles.h"
+
+#include <torch/nn/modules.h>
 #include <torch/serialize.h>
+
+#include <fstream>
 
 #include "tests/cpp/csrc/fixture.h"
 
@@ -28,6 +32,33 @@ TEST(Roles, go_by_what_a_parameter_is) {
   EXPECT_EQ(names_in(groups.at(0)), "mixing gru.weight_ih_l0 gru.weight_hh_l0 ");
   EXPECT_EQ(names_in(groups.at(1)), "pos_embed fc.weight ");
   EXPECT_EQ(names_in(param_groups(model, ApolloOptions(), {"weight_hh"})[0]), "gru.weight_hh_l0 ");
+}
+
+// tests/python/optim/test_roles.py builds the same model, and reads the same file.
+TEST(Roles, are_those_that_python_gives) {
+  namespace nn = torch::nn;
+  nn::Module model;
+  model.register_parameter("mixing", at::ones({8, 8}));
+  model.register_parameter("expert_weights", at::ones({2, 8, 8}));
+  model.register_parameter("pos_embed", at::ones({9, 8}));
+  model.register_parameter("class_vector", at::ones({1, 2, 8}));
+  model.register_parameter("gain", at::ones({8, 1, 1}));
+  model.register_parameter("relative_bias", at::ones({4, 8}));
+  model.register_module("tokens", nn::Embedding(5, 8));
+  model.register_module("gru", nn::GRU(8, 8));
+  model.register_module("attention", nn::MultiheadAttention(8, 2));
+  model.register_module("norm", nn::LayerNorm(std::vector<std::int64_t>{4, 8}));
+  model.register_module("convolution", nn::Conv1d(8, 8, 3));
+  model.register_module("classifier", nn::Sequential(nn::Linear(8, 8), nn::Linear(8, 3)));
+  std::ostringstream roles, expected;
+  for (const OptimizerParamGroup& group : param_groups(model, ApolloOptions())) {
+    const auto role = dynamic_cast<const ApolloOptions&>(group.options()).role;
+    const char* name =
+        detail::kRoleNames.at(static_cast<std::size_t>(role.value_or(detail::Role{})));
+    for (const at::Tensor& param : group.params()) roles << param.name() << ' ' << name << '\n';
+  }
+  expected << std::ifstream("tests/roles.txt").rdbuf();
+  EXPECT_EQ(roles.str(), expected.str());
 }
 
 TEST(Roles, an_archive_that_was_sorted_otherwise_goes_on_so) {

@@ -219,3 +219,12 @@ def test_a_model_converts_right_after_a_step_and_its_optimizer_follows(
     step(1.0)
     assert not weight.float().equal(before)
     assert opt.skipped_updates == 1
+
+
+def test_adafactors_8bit_momentum_beside_int8_weights_is_that_beside_floats(device):
+    def momentum(layer):
+        opt = run(METHODS["adafactor"](layer, lr=1e-2, state_bits=8, min_8bit_size=0), 3)
+        return [opt.state[layer.weight][key] for key in ("exp_avg", "moment_scales")]
+
+    floats = slimstep.dequantize_weights(int8_layer((17, 300), device))
+    assert_identical(momentum(int8_layer((17, 300), device)), momentum(floats))

@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimizer_state_dict
 
 import released_runs as runs
 from helpers import change_error
 
 RELEASE = Path(__file__).parents[2] / "released" / "0.1.0"
+NEXT = RELEASE.with_name("0.2.0")
+IN_VERSION_2 = ["adafactor-8", "galore8bit", "int8-adamw8bit"]
 # Other kernels may round a few elements of a narrow format the other way.
 EXACT, ROUNDED = 1e-3, 2e-2
 
@@ -21,9 +25,13 @@ def error_after_later_steps(model, opt, later):
     return change_error(runs.weights(model), later, start)
 
 
-@pytest.mark.parametrize("name", runs.OPTIMIZERS)
-def test_an_optimizer_goes_on(name):
-    saved = torch.load(RELEASE / "optimizers" / f"{name}.pt")
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(RELEASE, it) for it in runs.OPTIMIZERS] + [(NEXT, it) for it in IN_VERSION_2],
+    ids=lambda it: getattr(it, "name", it),
+)
+def test_an_optimizer_goes_on(release, name):
+    saved = torch.load(release / "optimizers" / f"{name}.pt")
     (model, opt), (other, without_state) = runs.start(name), runs.start(name)
     for each in (model, other):
         each.load_state_dict(saved["model"])
@@ -31,6 +39,20 @@ def test_an_optimizer_goes_on(name):
     tolerance = ROUNDED if "8" in name or "16" in name else EXACT
     assert error_after_later_steps(model, opt, saved["later"]) < tolerance
     assert error_after_later_steps(other, without_state, saved["later"]) > 5 * tolerance
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", runs.DISTRIBUTED)
+def test_a_distributed_checkpoint_goes_on_by_the_changelogs_step(name):
+    model, opt = runs.start(name)
+    saved = torch.load(RELEASE / "optimizers" / f"{name}.pt")
+    model.load_state_dict(saved["model"])
+    wide = runs.OPTIMIZERS[name][1](model, state_bits=32)
+    state = {"optimizer": get_state_dict(model, wide)[1]}
+    dcp.load(state, checkpoint_id=RELEASE / "distributed" / name)
+    set_optimizer_state_dict(model, wide, state["optimizer"])
+    opt.load_state_dict(wide.state_dict())
+    assert error_after_later_steps(model, opt, saved["later"]) < (ROUNDED if "8" in name else EXACT)
 
 
 def test_a_model_and_an_optimizer_that_were_pickled_whole_go_on():
@@ -82,16 +104,20 @@ def test_the_sampler_goes_on():
     assert change_error(runs.weights(parts[0]), saved["later"], start) < EXACT
 
 
-@pytest.mark.parametrize("name", runs.TRAIN_RUNS)
-def test_a_run_of_train_goes_on(name, run, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [*((RELEASE, it) for it in runs.TRAIN_RUNS), (NEXT, "fsdp-8bit")],
+    ids=lambda it: getattr(it, "name", it),
+)
+def test_a_run_of_train_goes_on(release, name, run, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     stored, folder = RELEASE / "train", tmp_path / "run"
-    shutil.copytree(stored / name, folder)
+    shutil.copytree(release / "train" / name, folder)
     flags = ["--resume", folder, "--steps", 6, "--text", stored / "text.txt"]
     if "--model" in runs.TRAIN_RUNS[name][1]:
         flags += ["--model", stored / "source"]
-    result, expected = run(*map(str, flags)), torch.load(stored / f"{name}.pt")
+    result, expected = run(*map(str, flags)), torch.load(release / "train" / f"{name}.pt")
     # One process cuts 8-bit blocks elsewhere than two did.
     tolerance = 0.05 if "8" in name else 2 * EXACT
     error = change_error(runs.train_weights(folder), expected["later"], expected["before"])

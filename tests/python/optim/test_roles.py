@@ -1,5 +1,7 @@
 """Parameters whose roles are hard to tell, and checkpoints from when they were told otherwise."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -183,3 +185,18 @@ def test_a_scheduler_follows_when_the_number_of_groups_changes():
     fresh.load_state_dict(opt.state_dict()), new.load_state_dict(old.state_dict())
     fresh.step(), new.step()
     assert new.get_last_lr() == [0.005, 0.005]
+
+
+def test_roles_are_those_that_libtorch_gives():
+    """tests/cpp/csrc/roles_test.cpp builds the same model, and reads the same file."""
+    model = nn.Module()
+    bare = {"mixing": (8, 8), "expert_weights": (2, 8, 8), "pos_embed": (9, 8)}
+    bare |= {"class_vector": (1, 2, 8), "gain": (8, 1, 1), "relative_bias": (4, 8)}
+    for name, shape in bare.items():
+        model.register_parameter(name, nn.Parameter(torch.ones(shape)))
+    model.tokens, model.gru = nn.Embedding(5, 8), nn.GRU(8, 8)
+    model.attention, model.norm = nn.MultiheadAttention(8, 2), nn.LayerNorm((4, 8))
+    model.convolution = nn.Conv1d(8, 8, 3)
+    model.classifier = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3))
+    roles = [f"{p.name} {it['name']}" for it in slimstep.param_groups(model) for p in it["params"]]
+    assert roles == (Path(__file__).parents[2] / "roles.txt").read_text().splitlines()

@@ -31,7 +31,7 @@ _OPTIONS = StateDictOptions(flatten_optimizer_state_dict=True)
 
 
 def save(training: Training, folder: Path) -> None:
-    with _failing_as(f"cannot write {folder}"):
+    with _reported_as(f"cannot write {folder}"):
         dcp_save(_state_of(training), checkpoint_id=folder)
 
 
@@ -84,7 +84,7 @@ class _Planner(DefaultLoadPlanner):
 
 
 def _read(state: dict[str, Any], folder: Path, failure: str, alone: bool) -> None:
-    with _failing_as(failure):
+    with _reported_as(failure):
         dcp_load(state, storage_reader=_Reader(folder), planner=_Planner(), no_dist=alone)
 
 
@@ -122,7 +122,7 @@ def _state_of(training: Training) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _failing_as(message: str) -> Iterator[None]:
+def _reported_as(message: str) -> Iterator[None]:
     """torch has already told every rank of any rank's failure."""
     try:
         with warnings.catch_warnings():

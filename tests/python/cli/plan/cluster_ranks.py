@@ -31,6 +31,7 @@ COLLECTIVES = {
     "all_gather_into_tensor": (0, lambda n: n - 1),
     "_reduce_scatter_base_": (1, lambda n: (n - 1) / n),
     "broadcast_": (0, lambda n: 1),
+    "gather_": (1, lambda n: 1),
     "send": (0, lambda n: 1),
 }
 SILENT = {"recv_", "wait_tensor", "_wrap_tensor_autograd"}

@@ -4,7 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import Net, load, optimizer, own_part, save, train, weights_of, with_fsdp
+from common import (
+    Net,
+    load,
+    optimizer,
+    own_part,
+    run_sharded,
+    save,
+    shard,
+    train,
+    weights_of,
+    with_fsdp,
+)
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -13,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import DeviceMesh
 
 from helpers import assert_identical, change_error, every_method
+from slimstep.cli.bench.allocations import Meter
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +87,6 @@ def test_one_process_goes_on_sharded(meshes, method, folder):
 @pytest.mark.parametrize("method", ["mini", "galore8"])
 @pytest.mark.parametrize("option", ["full_state_dict", "flatten_optimizer_state_dict"])
 def test_other_forms_of_state_dict(meshes, method, option):
-    if (method, option) == (
-        "galore8",
-        "flatten_optimizer_state_dict",
-    ) and torch.__version__ < "2.9":
-        pytest.skip("this torch looks for the scales that decoded moments no longer have")
     options = StateDictOptions(**{option: True})
     run, resumed = (started(method, meshes[3]) for _ in range(2))
     train(*run, 5, **own_part())
@@ -100,16 +107,29 @@ def test_the_optimizer_itself_can_be_given_to_save_and_load(meshes, method, fold
 
 
 def test_codes_that_lost_their_scales_are_refused(meshes, folder):
-    def started_even(sharded):
-        model = Net(inners=(45,))
-        model = with_fsdp(model, meshes[3]) if sharded else model
-        opt = optimizer("adamw8", [model.blocks["0"].up.weight], min_8bit_size=0)
-        train(model, opt, 1)
-        return opt
-
-    dcp.save(started_even(sharded=False).state_dict(), checkpoint_id=folder)
-    opt = started_even(sharded=True)
-    state = opt.state_dict()
-    dcp.load(state, checkpoint_id=folder)
+    saved, wider = (started("adamw", meshes[3], state_bits=bits) for bits in (8, 32))
+    train(*saved, 1, **own_part())
+    save(*saved, folder)
     with pytest.raises(ValueError, match="codes without their scales"):
-        opt.load_state_dict(state)
+        load(*wider, folder)
+
+
+@pytest.mark.parametrize("method", ["adamw8", "sketch8"])
+def test_8bit_state_is_saved_and_cut_anew_in_little_more_than_its_size(meshes, method, folder):
+    def wide(mesh):
+        model = torch.nn.Sequential(*(torch.nn.Linear(1000, 1000, bias=False) for _ in range(8)))
+        opt = optimizer(
+            method, shard(model, mesh=mesh), **{"rank": 128} if method == "sketch8" else {}
+        )
+        return model, run_sharded(opt, 1)
+
+    def assert_adds_little(action, model, opt, **how):
+        meter = Meter()
+        with meter.watching(torch.device("cpu")):
+            action(model, opt, folder, **how)
+        assert meter.peak_bytes < 1.25 * opt.memory_report().state_bytes
+
+    if dist.get_rank() < 2:
+        assert_adds_little(save, *wide(meshes[2]), process_group=meshes[2].get_group())
+    dist.barrier()
+    assert_adds_little(load, *wide(meshes[3]))

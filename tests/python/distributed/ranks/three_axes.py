@@ -10,11 +10,14 @@ from common import (
     loss_of,
     optimizer,
     own_part,
+    run_sharded,
+    sharded_and_plain,
     with_fsdp,
     with_tensor_parallelism,
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard
 
 INNERS = (44, 12)
 
@@ -40,3 +43,13 @@ def test_follows_one_process(mesh, method):
         opt.step()
         opt.zero_grad()
     assert_follows_one_process(model, method, inners=INNERS)
+
+
+def test_shards_whose_8bit_state_could_not_be_saved_are_refused_at_the_first_step():
+    mesh = init_device_mesh("cpu", (8,))
+    opt, _, _ = sharded_and_plain("adamw8", [(2, 40), (1, 40)], mesh, [Shard(1)], min_8bit_size=0)
+    with pytest.raises(
+        ValueError, match=r"parameter 1 has shards as small as \[1, 5\].*state_bits"
+    ):
+        run_sharded(opt, 1)
+    assert not opt.state
