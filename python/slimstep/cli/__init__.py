@@ -8,6 +8,7 @@ it runs, so that `--help` needs nothing but torch.
 import argparse
 import contextlib
 import importlib
+import io
 import json
 import signal
 import sys
@@ -68,13 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2
+    # Only rank 0 shows its progress.
+    progress = Expendable(io.StringIO() if place.rank else sys.stderr)
     try:
         # Whatever another library prints must not end up inside the result.
-        with (
-            contextlib.redirect_stderr(Expendable(sys.stderr)),
-            launch.only_rank_0_prints(),
-            contextlib.redirect_stdout(sys.stderr),
-        ):
+        with contextlib.redirect_stderr(progress), contextlib.redirect_stdout(progress):
             outcome: Outcome = _module_of(args.command).run(args)
     except CommandError as error:
         launch.report_failure(f"slimstep {args.command}: {error}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.models import MODELS, Llama, from_config
 
 
@@ -55,14 +55,11 @@ def outline(name: str, seq_len: int, dtype: torch.dtype) -> Any:
 
 def outline_of(config: Any, name: str, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
-    try:
+    # A config's values reach the model's code unchecked.
+    with failing_as(f"cannot build a causal language model from {name}", Exception):
         config.use_cache = config.get_text_config().use_cache = False
         with torch.device("meta"):
             return from_config(config, dtype)
-    except Exception as error:  # A config's values reach the model's code unchecked.
-        raise CommandError(
-            f"cannot build a causal language model from {name}: {first_line(error)}"
-        ) from None
 
 
 def load_config(name: str, presets: Collection[str] = MODELS) -> Any:
@@ -78,8 +75,6 @@ def load_config(name: str, presets: Collection[str] = MODELS) -> Any:
         raise CommandError(unknown)
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise CommandError(f"{name} has no config.json")
-    try:
+    cause = f"cannot read {name}" if is_local else f"{unknown}, and transformers says"
+    with failing_as(cause, Exception):  # The type depends on what is wrong, and on the version.
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The type depends on what is wrong, and on the version.
-        cause = f"cannot read {name}" if is_local else f"{unknown}, and transformers says"
-        raise CommandError(f"{cause}: {first_line(error)}") from None

@@ -1,6 +1,8 @@
 """The one kind of failure that the commands report without a traceback."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 
 
 class CommandError(Exception):
@@ -16,6 +18,15 @@ def first_line(error: BaseException) -> str:
         return type(error).__name__
     # A first line that ends in a colon only announces the cause.
     return " ".join(map(str.strip, lines[:2])) if lines[0].endswith(":") else lines[0]
+
+
+@contextlib.contextmanager
+def failing_as(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns an exception of these kinds into a CommandError: the message, and then its gist."""
+    try:
+        yield
+    except kinds as error:
+        raise CommandError(f"{message}: {first_line(error)}") from None
 
 
 def is_installed(module: str) -> bool:

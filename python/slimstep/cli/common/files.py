@@ -12,14 +12,12 @@ from typing import Any
 import torch
 
 from slimstep.cli.common import integrity, ranks
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as, first_line
 
 
 def read_file(path: Path) -> object:
-    try:
+    with failing_as(f"cannot resume from {path}", OSError):
         path.open("rb").close()
-    except OSError as error:
-        raise CommandError(f"cannot resume from {path}: {first_line(error)}") from None
     damaged = CommandError(f"{path} is cut off, damaged or not a checkpoint")
     if not integrity.is_whole(path):
         raise damaged

@@ -1,10 +1,7 @@
 """This process's place among those that torchrun has started, and which of them speaks."""
 
-import contextlib
-import io
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slimstep.cli.common.formatting import note
@@ -30,19 +27,6 @@ def current() -> Launch:
         return Launch(True, rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     except (KeyError, ValueError):
         return Launch()
-
-
-class _Discard(io.TextIOBase):
-    def write(self, text: str) -> int:
-        return len(text)
-
-
-@contextlib.contextmanager
-def only_rank_0_prints() -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        if current().rank:
-            restore.enter_context(contextlib.redirect_stderr(_Discard()))
-        yield
 
 
 def report_failure(message: str) -> None:

@@ -8,6 +8,7 @@ import torch
 
 import slimstep
 from slimstep.cli.common import cpu_linear
+from slimstep.cli.common.errors import failing_as
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ def first_weights(
             yield from module.named_parameters(path, recurse=False)
             yield from module.named_buffers(path, recurse=False)
             module.to_empty(device="meta", recurse=False)
+
+
+def quantize(model: torch.nn.Module) -> torch.nn.Module:
+    with failing_as("--int8-weights does not apply", ValueError):
+        return slimstep.quantize_weights(model)
 
 
 def checkpointing_method() -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.settings import Settings
 
 SUFFIXES = (".png", ".svg", ".pdf")
@@ -28,15 +28,13 @@ def require_drawable(path: Path) -> None:
         raise CommandError(
             "--plot needs matplotlib, from slimstep's 'plot' extra: pip install matplotlib"
         ) from None
-    try:
+    with failing_as(f"cannot write --plot {path}", OSError):
         if path.exists():
             path.open("ab").close()
         else:
             # Missing folders are made later, so that a refused run leaves none.
             nearest = next(folder for folder in path.absolute().parents if folder.exists())
             tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise CommandError(f"cannot write --plot {path}: {first_line(error)}") from None
 
 
 def save(path: Path, make_figure: Callable[[], Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.launch import Launch, on_this_rank
 
 T = TypeVar("T")
@@ -38,11 +38,8 @@ def joined(launch: Launch, device: torch.device) -> Iterator[None]:
     # Agreements go through gloo beside NCCL too, so that they do not wait for the GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     store = None if launch.by_torchrun else dist.HashStore()  # type: ignore[attr-defined]
-    try:
-        with greetings_on_stderr():
-            dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
-    except (RuntimeError, ValueError) as error:
-        raise CommandError(f"cannot join the other ranks: {first_line(error)}") from None
+    with failing_as("cannot join the other ranks", RuntimeError, ValueError), greetings_on_stderr():
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
     yield
     # Not after a failure: the others may be in a collective, and leaving can wait for them.
     dist.destroy_process_group()

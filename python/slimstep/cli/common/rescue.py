@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from slimstep.cli.common import files, ranks
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.formatting import note
 
 
@@ -50,12 +50,8 @@ class Saver:
 
     def _fresh_path(self, parent: Callable[[], str]) -> Path:
         def make_folder() -> Path:
-            try:
+            with failing_as("cannot make a folder to save in", OSError):
                 return Path(tempfile.mkdtemp(prefix="slimstep-run-", dir=parent()))
-            except OSError as error:
-                raise CommandError(
-                    f"cannot make a folder to save in: {first_line(error)}"
-                ) from None
 
         path = ranks.by_first(make_folder) / self._name
         with contextlib.ExitStack() as undo:

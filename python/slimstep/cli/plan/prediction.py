@@ -2,14 +2,13 @@
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 
-import slimstep
 from slimstep._int8 import Int8Weight
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.models import quantize
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.plan import activations
 from slimstep.cli.plan.costs import Costs
@@ -59,10 +58,8 @@ class Predictor:
     ) -> None:
         """`loading_bytes` is what is held before the first step, whatever the set-up."""
         self._model = model
-        self._on_cpu = on_cpu
         self._loading_bytes = loading_bytes
-        self._seq_len = seq_len
-        self._timelines: dict[bool, activations.Timeline] = {}
+        self._timeline = cache(partial(activations.timeline, model, seq_len, on_cpu=on_cpu))
 
     def predict(self, setup: Setup) -> Prediction:
         """The worst step of a long run: all the state exists, and the SVD bases are renewed."""
@@ -106,16 +103,7 @@ class Predictor:
 
     @cached_property
     def _int8_model(self) -> Any:
-        try:
-            return slimstep.quantize_weights(copy.deepcopy(self._model))
-        except ValueError as error:
-            raise CommandError(f"--int8-weights does not apply: {first_line(error)}") from None
-
-    def _timeline(self, checkpointed: bool) -> activations.Timeline:
-        if checkpointed not in self._timelines:
-            timeline = activations.timeline(self._model, self._seq_len, checkpointed, self._on_cpu)
-            self._timelines[checkpointed] = timeline
-        return self._timelines[checkpointed]
+        return quantize(copy.deepcopy(self._model))
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from slimstep.cli.common import files, integrity, ranks
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.optimizers import OPTIMIZERS
@@ -45,17 +45,15 @@ class Checkpoint:
 
     def move_into(self, training: Training) -> None:
         """Gives the tensors up, so that the run does not hold a second copy of its weights."""
-        with ranks.failing_together():
-            try:
-                if self.shards is None:
-                    training.load_whole(self.states.pop("model"), self.states.pop("optimizer"))
-                else:
-                    from slimstep.cli.train import shard_files
+        misfits = KeyError, RuntimeError, TypeError, ValueError
+        with ranks.failing_together(), failing_as(f"cannot resume from {self.path}", *misfits):
+            if self.shards is None:
+                training.load_whole(self.states.pop("model"), self.states.pop("optimizer"))
+            else:
+                from slimstep.cli.train import shard_files
 
-                    shard_files.load(training, self.shards, self.layout.size)
-                training.batch_size.load_state_dict(self.states.pop("batch_size"))
-            except (KeyError, RuntimeError, TypeError, ValueError) as error:
-                raise CommandError(f"cannot resume from {self.path}: {first_line(error)}") from None
+                shard_files.load(training, self.shards, self.layout.size)
+            training.batch_size.load_state_dict(self.states.pop("batch_size"))
         training.step, training.losses = self.step, self.losses
 
 
@@ -79,12 +77,8 @@ def load(folder_or_file: Path) -> Checkpoint:
             states = {}
             layout, shards = RankLayout(**contents["layout"]), path.with_name(contents["shards"])
         states["batch_size"] = contents["batch_size"]
-        step, losses, digest = (
-            contents["step"],
-            contents["losses"].tolist(),
-            contents["text_digest"],
-        )
-        checkpoint = Checkpoint(path, settings, step, digest, states, losses, layout, shards)
+        step, losses = contents["step"], contents["losses"].tolist()
+        digest = contents["text_digest"]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise foreign from None
     if shards and not (shards / ".metadata").is_file():
@@ -96,7 +90,7 @@ def load(folder_or_file: Path) -> Checkpoint:
     for name, known in (("optimizer", OPTIMIZERS), ("dtype", DTYPES)):
         if (value := getattr(settings, name)) not in known:
             raise CommandError(f"{path} needs --{name} {value}, which this slimstep lacks")
-    return checkpoint
+    return Checkpoint(path, settings, step, digest, states, losses, layout, shards)
 
 
 def save(training: Training, path: Path) -> None:
@@ -138,10 +132,8 @@ def _save_in_shards(training: Training, path: Path, contents: dict[str, Any]) ->
 def _commit(contents: dict[str, Any], path: Path) -> None:
     if "shards" in contents:
         shards = path.with_name(contents["shards"])
-        try:
+        with failing_as(f"cannot write {shards}", OSError):
             contents["index_digest"] = integrity.index_digest(shards)
-        except OSError as error:
-            raise CommandError(f"cannot write {shards}: {first_line(error)}") from None
         _sync(shards)
         _sync(path.parent)
     files.replace_file(contents, path)

@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import torch
 
-import slimstep
 from slimstep.cli.common import cpu_linear
 from slimstep.cli.common.configs import load_config, outline_of
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as, first_line
 from slimstep.cli.common.formatting import note
 from slimstep.cli.common.machine import DTYPES, is_out_of_memory
+from slimstep.cli.common.models import quantize
 from slimstep.cli.common.quiet import quiet_transformers
 from slimstep.cli.common.settings import Settings
 
@@ -29,11 +29,7 @@ class Pretrained:
     def load_model(self, dtype: torch.dtype, device: torch.device, int8: bool) -> torch.nn.Module:
         model = self.load_weights(dtype)
         if int8:
-            # Before the move, so that a GPU never holds the floats.
-            try:
-                slimstep.quantize_weights(model)
-            except ValueError as error:
-                raise CommandError(f"--int8-weights does not apply: {first_line(error)}") from None
+            quantize(model)  # Before the move, so that a GPU never holds the floats.
         cpu_linear.speed_up(model, dtype, device)
         return model.to(device)
 
@@ -123,10 +119,9 @@ def _load_tokenizer(name: str) -> Any:
     import transformers
 
     loader: Any = transformers.AutoTokenizer
-    try:
+    # The type depends on what is wrong, and on the version.
+    with failing_as(f"cannot load the tokenizer of {name}", Exception):
         tokenizer = loader.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The type depends on what is wrong, and on the version.
-        raise CommandError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
     # Without the files, transformers makes one that knows its special tokens alone.
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
         raise CommandError(f"{name} has no tokenizer: save one beside the model")

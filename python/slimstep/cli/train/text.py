@@ -11,7 +11,7 @@ import torch
 
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.train import reading
-from slimstep.cli.train.tokens import Bytes, Encoder
+from slimstep.cli.train.tokens import Bytes, Tokenized
 
 _HELD_OUT_FRACTION = 0.1
 _TOKEN_TYPES = {"B": torch.uint8, "H": torch.uint16, "i": torch.int32}
@@ -60,7 +60,7 @@ def load_corpus(
     valid_text: str | None,
     seq_len: int,
     field: str | None = None,
-    encoder: Encoder | None = None,
+    encoder: Bytes | Tokenized | None = None,
 ) -> Corpus:
     """Without `text`, Python's own documentation; without `valid_text`, the end is held out."""
     encoder = encoder or Bytes()

@@ -2,9 +2,9 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
-from slimstep.cli.common.errors import CommandError, first_line
+from slimstep.cli.common.errors import CommandError, failing_as
 from slimstep.cli.common.formatting import note
 from slimstep.cli.train.reading import Piece
 
@@ -13,13 +13,6 @@ _BETWEEN_RECORDS = "\n\n"
 _BATCH_CHARACTERS = 1 << 17
 _BATCH_PIECES = 1024
 _MOST_UNKNOWN = 0.01
-
-
-class Encoder(Protocol):
-    # The token that the model expects at the start of every sequence, if there is one.
-    start: int | None
-
-    def encode(self, pieces: Iterable[Piece], name: str) -> "array[int]": ...
 
 
 class Bytes:
@@ -41,6 +34,7 @@ class Tokenized:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
+        # The token that the model expects at the start of every sequence, if there is one.
         self.start: int | None = start if tokenizer.encode("")[:1] == [start] else None
         self._separator = self._ids([_BETWEEN_RECORDS], "a line feed")[0] if end is None else [end]
 
@@ -60,11 +54,10 @@ class Tokenized:
         return tokens
 
     def _ids(self, texts: list[str], name: str) -> list[list[int]]:
-        try:
+        # The tokenizers library raises this very type.
+        with failing_as(f"the tokenizer cannot read {name}", Exception):
             # Not verbose, or it warns that a piece is longer than the model's context.
             encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)
-        except Exception as error:  # The tokenizers library raises this very type.
-            raise CommandError(f"the tokenizer cannot read {name}: {first_line(error)}") from None
         return list(encoded["input_ids"])
 
     def _warn_of_unknown(self, tokens: "array[int]", name: str) -> None:
