@@ -12,8 +12,8 @@ from slimstep.cli.bench import chart, timing
 from slimstep.cli.bench.peers import FUSED_ADAMW, FUSED_SGD, PEERS
 from slimstep.cli.bench.timing import Contender
 from slimstep.cli.common import machine, plot
-from slimstep.cli.common.command import Outcome, path, whole_number
-from slimstep.cli.common.errors import CommandError, first_line, is_installed
+from slimstep.cli.common.command import COUNT, FILE, Outcome, whole_number
+from slimstep.cli.common.errors import CommandError, is_installed
 from slimstep.cli.common.formatting import format_bytes, format_table, note
 from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe, ours
@@ -51,8 +51,8 @@ def _recipes() -> dict[str, Recipe]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = list(_recipes())
-    parser.add_argument(
+    add, names = parser.add_argument, list(_recipes())
+    add(
         "--shapes",
         nargs="+",
         choices=SHAPES,
@@ -60,14 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"the weights, any of: {', '.join(SHAPES)} (default: 60m)",
     )
-    parser.add_argument(
+    add(
         "--optimizers",
         nargs="+",
         choices=names,
         metavar="NAME",
         help=f"any of: {', '.join(names)}; {FUSED_ADAMW} always runs (default: all installed)",
     )
-    parser.add_argument(
+    add(
         "--dtype",
         nargs="+",
         choices=machine.DTYPES,
@@ -75,26 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TYPE",
         help=f"the weights' type, any of: {', '.join(machine.DTYPES)} (default: fp32)",
     )
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    parser.add_argument(
-        "--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: torch's)"
-    )
-    parser.add_argument(
-        "--renewing", action="store_true", help="time steps that also renew the projection"
-    )
-    parser.add_argument(
-        "--repeats",
-        type=whole_number(1),
-        default=9,
-        metavar="N",
-        help="timed steps to take the median of (default: 9)",
-    )
-    parser.add_argument(
-        "--plot",
-        type=path,
-        metavar="FILE",
-        help=f"draw times and memory here ({', '.join(plot.SUFFIXES)})",
-    )
+    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add("--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: torch's)")
+    add("--renewing", action="store_true", help="time steps that also renew the projection")
+    add("--repeats", **COUNT, default=9, help="timed steps to take the median of (default: 9)")
+    add("--plot", **FILE, help=f"draw times and memory here ({', '.join(plot.SUFFIXES)})")
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -125,7 +110,7 @@ def run(args: argparse.Namespace) -> Outcome:
         "repeats": args.repeats,
         "renewing": args.renewing,
         "torch": str(torch.__version__),
-        "plot": args.plot and _draw_or_warn(args.plot, heading, rows),
+        "plot": args.plot and plot.save_or_warn(args.plot, lambda: chart.figure(heading, rows)),
         "results": rows,
     }
     ours_failed = any(row["error"] and row["optimizer"] not in PEERS for row in rows)
@@ -211,13 +196,3 @@ def _table(rows: list[dict[str, Any]]) -> str:
     table = format_table(list(zip(*filled, strict=True))) if body else title
     failures = [f"{row['optimizer']} failed: {row['error']}" for row in rows if row["error"]]
     return "\n".join([table, *failures])
-
-
-def _draw_or_warn(file: str, heading: str, rows: list[dict[str, Any]]) -> str | None:
-    # The figures are worth more than their picture.
-    try:
-        plot.save(Path(file), lambda: chart.figure(heading, rows))
-    except OSError as error:
-        note(f"warning: cannot write --plot {file}: {first_line(error)}")
-        return None
-    return file

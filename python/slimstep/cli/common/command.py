@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,15 @@ def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
-def non_negative_number(text: str) -> float:
+def _number_or_nan(text: str) -> float:
     try:
-        value = float(text)
+        return float(text)
     except ValueError:
-        value = math.nan
+        return math.nan
+
+
+def non_negative_number(text: str) -> float:
+    value = _number_or_nan(text)
     if not 0 <= value <= _LARGEST_NUMBER:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {_LARGEST_NUMBER:g}")
     return value
@@ -50,11 +54,8 @@ def positive_number(text: str) -> float:
     return number
 
 
-def share(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
+def _share(text: str) -> float:
+    value = _number_or_nan(text)
     if not 0 < value <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
     return value
@@ -65,3 +66,19 @@ def path(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return text
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given_flags(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that are on the command line. They must have no argparse default."""
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+# Keywords of `add_argument`, for the kinds of flag that several commands have.
+COUNT: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
+FILE: dict[str, Any] = {"type": path, "metavar": "FILE"}
+FOLDER: dict[str, Any] = {"type": path, "metavar": "FOLDER"}
+DENSITY: dict[str, Any] = {"type": _share, "metavar": "DENSITY", "nargs": "?", "const": 0.4}

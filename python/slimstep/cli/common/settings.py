@@ -4,9 +4,17 @@ import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from slimstep.cli.common.command import flag_of
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.optimizers import Recipe
+
+# The switches that save memory, and their help.
+SWITCHES = {
+    "--int8-weights": "store the linear layers' weights in int8",
+    "--step-in-backward": "update each weight in backward, and free its gradient",
+    "--checkpoint-activations": "recompute each layer in backward",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Settings:
             may_change.append("model")
         saved = asdict(self)
         conflicts = [
-            f"--{name.replace('_', '-')} {value} (the checkpoint has {saved[name]})"
+            f"{flag_of(name)} {value} (the checkpoint has {saved[name]})"
             for name, value in given.items()
             if name not in may_change and value != saved[name]
         ]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +32,7 @@ class Cluster:
     node_size: int
 
     def spans_nodes(self, layout: RankLayout, axis: str) -> bool:
-        """Whether any group along `axis` does, with the ranks in `sharding.device_mesh`'s order."""
+        """Whether any group along `axis` does, with the ranks in `cutting.device_mesh`'s order."""
         order = ("tp", "fsdp", "dp", "pp")
         span = math.prod(getattr(layout, name) for name in order[: order.index(axis) + 1])
         is_cut = getattr(layout, axis) > 1
@@ -70,13 +71,14 @@ class Planner:
     def ranking(self, setup: Setup, memory: int | None) -> tuple[list[Forecast], Forecast]:
         """The layouts that fit, best first, and the one that takes least memory, fit or not."""
         parts = Parts(self._model, setup)
+        peak, cost = attrgetter("memory.peak"), attrgetter("cost")
         fitting, smallest = [], []
         for layout in self._layouts:
             forecasts = list(self._forecasts(parts, layout))
-            smallest.append(min(forecasts, key=_peak))
+            smallest.append(min(forecasts, key=peak))
             if fits := [f for f in forecasts if memory is None or f.memory.peak <= memory]:
-                fitting.append(min(fits, key=_cost))
-        return sorted(fitting, key=_cost), min(smallest, key=_peak)
+                fitting.append(min(fits, key=cost))
+        return sorted(fitting, key=cost), min(smallest, key=peak)
 
     def _supported_layouts(self) -> list[RankLayout]:
         settings, devices = self._settings, self._cluster.devices
@@ -149,14 +151,6 @@ class Planner:
             + (sent - across_nodes) / _BYTES_PER_SECOND_IN_NODE
             + across_nodes / _BYTES_PER_SECOND_ACROSS_NODES
         )
-
-
-def _peak(forecast: Forecast) -> int:
-    return forecast.memory.peak
-
-
-def _cost(forecast: Forecast) -> float:
-    return forecast.cost
 
 
 def _factorings(devices: int) -> Iterator[RankLayout]:

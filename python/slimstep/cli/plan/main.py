@@ -6,14 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from slimstep.cli.common import machine
-from slimstep.cli.common.command import Outcome, path, share, whole_number
+from slimstep.cli.common.command import COUNT, DENSITY, Outcome, path, whole_number
 from slimstep.cli.common.configs import PRESETS, outline
 from slimstep.cli.common.errors import CommandError, is_installed
-from slimstep.cli.common.formatting import format_bytes, format_table
 from slimstep.cli.common.layout import RADIUS_OPTIMIZERS
 from slimstep.cli.common.optimizers import OPTIMIZERS
-from slimstep.cli.common.settings import Settings
-from slimstep.cli.plan import cluster_floor, cluster_report, savings
+from slimstep.cli.common.settings import SWITCHES, Settings
+from slimstep.cli.plan import cluster_floor, cluster_report, report, savings
 from slimstep.cli.plan.cluster import Cluster, Planner
 from slimstep.cli.plan.prediction import Prediction, Predictor, Setup
 
@@ -21,34 +20,27 @@ from slimstep.cli.plan.prediction import Prediction, Predictor, Setup
 RUNTIME_BYTES = 1_000_000_000
 
 _NODE_SIZE = 8
-_RADIUS_DENSITY = 0.4
 _MOST_DEVICES = 2**18
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_PARTS = ("weights", "gradients", "state", "activations", "scratch", "peak")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # These get no argparse default: it matters which ones were really given.
-    def count(flag: str, meaning: str) -> None:
-        parser.add_argument(flag, help=meaning, type=whole_number(1), metavar="N")
-
-    def switch(flag: str, meaning: str) -> None:
-        parser.add_argument(flag, help=meaning, action="store_true")
-
-    parser.add_argument(
+    # The counts get no argparse default: it matters which ones were really given.
+    add = parser.add_argument
+    add(
         "--model",
         required=True,
         type=path,
         help=f"{', '.join(PRESETS)}; a config.json or its folder; or a name on the "
         "Hugging Face Hub",
     )
-    parser.add_argument(
+    add(
         "--memory",
         type=_size,
         metavar="SIZE",
         help="say what fits in this much on each device, such as 24GB or 80GiB",
     )
-    parser.add_argument(
+    add(
         "--optimizer",
         "--optimizers",
         nargs="+",
@@ -56,46 +48,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"{', '.join(OPTIMIZERS)} (default: all)",
     )
-    parser.add_argument(
-        "--rank",
-        type=whole_number(1),
-        metavar="N",
-        help="the projection's rank (default: by optimizer and model)",
-    )
-    count(
+    add("--rank", **COUNT, help="the projection's rank (default: by optimizer and model)")
+    add(
         "--batch",
-        f"sequences in a micro-batch (default: {Settings.batch}, or one for each of --devices)",
+        **COUNT,
+        help=f"sequences in a micro-batch (default: {Settings.batch}, or one for each of "
+        "--devices)",
     )
-    count(
+    add(
         "--accumulate",
-        f"micro-batches in a step (default: {Settings.accumulate}, but each layout for --devices "
-        "cuts --batch into as many as suit it)",
+        **COUNT,
+        help=f"micro-batches in a step (default: {Settings.accumulate}, but each layout for "
+        "--devices cuts --batch into as many as suit it)",
     )
-    count("--seq-len", f"tokens in a sequence (default: {Settings.seq_len})")
-    parser.add_argument(
+    add("--seq-len", **COUNT, help=f"tokens in a sequence (default: {Settings.seq_len})")
+    add(
         "--dtype",
         choices=machine.DTYPES,
         default=Settings.dtype,
         help=f"the weights' type (default: {Settings.dtype})",
     )
-    switch("--int8-weights", "store the linear layers' weights in int8")
-    switch("--step-in-backward", "update each weight in backward, and free its gradient")
-    switch("--checkpoint-activations", "recompute each layer in backward")
-    switch("--ddp", "for each rank of DistributedDataParallel, with its buckets")
-    parser.add_argument(
+    for flag, meaning in SWITCHES.items():
+        add(flag, action="store_true", help=meaning)
+    add(
+        "--ddp",
+        action="store_true",
+        help="for each rank of DistributedDataParallel, with its buckets",
+    )
+    add(
         "--devices",
         type=whole_number(1, _MOST_DEVICES),
         metavar="N",
         help="list the best layouts of train's --dp, --fsdp, --tp and --pp for this many devices",
     )
-    count("--node-size", f"devices in a node, which --tp stays within (default: {_NODE_SIZE})")
-    parser.add_argument(
+    add(
+        "--node-size",
+        **COUNT,
+        help=f"devices in a node, which --tp stays within (default: {_NODE_SIZE})",
+    )
+    add(
         "--radius",
-        type=share,
-        nargs="?",
-        const=_RADIUS_DENSITY,
-        metavar="DENSITY",
-        help=f"with --devices, as in train ({_RADIUS_DENSITY} if no number is given)",
+        **DENSITY,
+        help=f"with --devices, as in train ({DENSITY['const']} if no number is given)",
     )
 
 
@@ -186,12 +180,9 @@ def _on_one_device(args: argparse.Namespace, model: Any, setups: list[Setup]) ->
         "memory_bytes": args.memory,
         "runtime_bytes": RUNTIME_BYTES,
         "predictions": [_row(*entry, args) for entry in predictions.items()],
-        "fits": args.memory and _fits(predictor, list(predictions), model, args),
+        "fits": args.memory and _fits(predictor, setups, model, args),
     }
-    sections = [_heading(result, next(iter(predictions))), _table(result)]
-    if args.memory:
-        sections += [_against_adamw(result["predictions"]), _advice(result)]
-    return Outcome(result, "\n\n".join(filter(None, sections)))
+    return Outcome(result, report.describe(result, setups[0]))
 
 
 def _setups(args: argparse.Namespace, model: Any) -> list[Setup]:
@@ -231,70 +222,3 @@ def _fits(
         | {"flags": savings.flags(setup), "code": savings.code(setup, args.model not in PRESETS)}
         for setup in sorted(filter(None, found), key=savings.severity)
     ]
-
-
-def _heading(result: dict[str, Any], setup: Setup) -> str:
-    flags = savings.flags(setup) + ["--ddp"] * setup.ddp
-    if setup.accumulate > 1:
-        flags.append(f"--accumulate {setup.accumulate}")
-    lines = [
-        f"Predicted memory for {result['model']}: {result['parameters']:,} {result['dtype']} "
-        f"parameters, batches of {result['batch']} x {result['seq_len']} tokens",
-        flags and f"With {' '.join(flags)}",
-        "The parts are not all held at once, so the peak is below their sum.",
-        not result["activations_traced"]
-        and "This model cannot be traced: its activations are a rough guess, from a LLaMA's.",
-    ]
-    return "\n".join(line for line in lines if isinstance(line, str))
-
-
-def _table(result: dict[str, Any]) -> str:
-    header = ["optimizer", "rank", *_PARTS] + ["largest batch"] * bool(result["memory_bytes"])
-    rows = [
-        [
-            row["optimizer"],
-            str(row["rank"] or "-"),
-            *(format_bytes(row[f"{part}_bytes"]) for part in _PARTS),
-            str(row["largest_batch"] or "none"),
-        ][: len(header)]
-        for row in result["predictions"]
-    ]
-    return format_table([header, *rows])
-
-
-def _against_adamw(rows: list[dict[str, Any]]) -> str:
-    adamw = next((row for row in rows if row["optimizer"] == "adamw"), None)
-    best = min(rows, key=lambda row: (-row["largest_batch"], row["peak_bytes"]))
-    if adamw is None or best["largest_batch"] <= adamw["largest_batch"]:
-        return ""
-    batch, adamw_batch = best["largest_batch"], adamw["largest_batch"]
-    comparison = (
-        f"{batch / adamw_batch:.1f} times adamw's {adamw_batch}"
-        if adamw_batch
-        else "where adamw has room for none"
-    )
-    freed = format_bytes(adamw["state_bytes"] - best["state_bytes"])
-    return (
-        f"{best['optimizer']} has {freed} less state than adamw. "
-        f"That allows a batch of {batch}, {comparison}."
-    )
-
-
-def _advice(result: dict[str, Any]) -> str:
-    memory = f"{format_bytes(result['memory_bytes'])}, less {format_bytes(RUNTIME_BYTES)} for torch"
-    if not result["fits"]:
-        levers = ["--dtype bf16"] * (result["dtype"] == "fp32")
-        levers += ["a smaller --batch"] * (result["batch"] > 1)
-        levers += ["a shorter --seq-len", "a smaller model", "several --devices"]
-        return f"Nothing fits in {memory}. Try {' or '.join(levers)}."
-    lines = [f"What fits in {memory}, the least drastic first:"]
-    for row in result["fits"]:
-        lines.append(
-            f"\n{' '.join([row['optimizer'], *row['flags']])}: "
-            f"{format_bytes(row['peak_bytes'])}, largest batch {row['largest_batch']}"
-        )
-        lines += [f"    {line}" for line in row["code"]]
-    fitting = {row["optimizer"] for row in result["fits"]}
-    if rest := [r["optimizer"] for r in result["predictions"] if r["optimizer"] not in fitting]:
-        lines.append(f"\nNo set-up fits for {', '.join(rest)}.")
-    return "\n".join(lines)

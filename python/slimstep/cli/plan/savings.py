@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import product
+from typing import Any
 
+from slimstep.cli.common.command import flag_of
 from slimstep.cli.common.models import checkpointing_method
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.plan.prediction import Predictor, Setup
@@ -16,16 +17,12 @@ def mildest_fit(
     predictor: Predictor, setup: Setup, batch: int, memory: int, without: Collection[str] = ()
 ) -> Setup | None:
     """`setup` with the least drastic savings that make it fit, if any do."""
-    for int8, checkpoint, in_backward in product((False, True), repeat=3):
-        added = [n for n, on in zip(SAVINGS, (in_backward, checkpoint, int8), strict=True) if on]
-        if any(name in without or getattr(setup, name) for name in added):
-            continue
-        candidate = replace(
-            setup,
-            step_in_backward=setup.step_in_backward or in_backward,
-            checkpoint_activations=setup.checkpoint_activations or checkpoint,
-            int8_weights=setup.int8_weights or int8,
-        )
+    candidates = [setup]
+    for name in SAVINGS:
+        if name not in without and not getattr(setup, name):
+            added: dict[str, Any] = {name: True}
+            candidates += [replace(it, **added) for it in candidates]
+    for candidate in candidates:
         if predictor.predict(candidate).peak(batch) <= memory:
             return candidate
     return None
@@ -37,7 +34,7 @@ def severity(setup: Setup) -> list[bool]:
 
 
 def flags(setup: Setup) -> list[str]:
-    return ["--" + name.replace("_", "-") for name in SAVINGS if getattr(setup, name)]
+    return [flag_of(name) for name in SAVINGS if getattr(setup, name)]
 
 
 def code(setup: Setup, is_fine_tuning: bool) -> list[str]:

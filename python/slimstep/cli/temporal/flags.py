@@ -4,7 +4,15 @@ import argparse
 import re
 from typing import Any
 
-from slimstep.cli.common.command import path, positive_number, whole_number
+from slimstep.cli.common.command import (
+    COUNT,
+    FOLDER,
+    flag_of,
+    given_flags,
+    path,
+    positive_number,
+    whole_number,
+)
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.temporal._values import DATE_ORDERS
@@ -27,18 +35,19 @@ def _parallelism(text: str) -> tuple[int, ...]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
-
-    def count(add: Any, flag: str, meaning: str, least: int = 1, **more: Any) -> None:
-        add(flag, type=whole_number(least), metavar="N", help=meaning, **more)
-
     parser.add_argument(
         "events", type=path, metavar="EVENTS", help="a table of sources, destinations and times"
     )
     add = parser.add_argument_group("training").add_argument
-    count(add, "--epochs", f"passes over the events, of all processes together ({_EPOCHS})")
-    count(add, "--seed", "fixes the first weights, the negatives and dropout (0)", least=0)
-    count(add, "--batch", f"events in each process's step ({_OF_THE_RUN['batch']})")
-    count(add, "--negatives", f"for each event in training ({_OF_THE_RUN['negatives']})")
+    add("--epochs", **COUNT, help=f"passes over the events, of all processes together ({_EPOCHS})")
+    add(
+        "--seed",
+        type=whole_number(0),
+        metavar="N",
+        help="fixes the first weights, the negatives and dropout (0)",
+    )
+    add("--batch", **COUNT, help=f"events in each process's step ({_OF_THE_RUN['batch']})")
+    add("--negatives", **COUNT, help=f"for each event in training ({_OF_THE_RUN['negatives']})")
     add("--optimizer", choices=OPTIMIZERS, metavar="NAME", help=f"{', '.join(OPTIMIZERS)} (adamw)")
     add("--lr", type=positive_number, help="the learning rate (0.01 × √processes)")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (cpu)")
@@ -51,18 +60,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("the model").add_argument
-    count(add, "--width", f"of the memory and the embedding ({OF_THE_MODEL['width']})")
-    count(
-        add, "--neighbours", f"latest events that a node attends to ({OF_THE_MODEL['neighbours']})"
-    )
+    width, neighbours = OF_THE_MODEL["width"], OF_THE_MODEL["neighbours"]
+    add("--width", **COUNT, help=f"of the memory and the embedding ({width})")
+    add("--neighbours", **COUNT, help=f"latest events that a node attends to ({neighbours})")
     add("--pair-history", action=switch, help="tell the model when two nodes have met (on)")
     add("--static-memory", action=switch, help="pre-train a fixed vector for each node (off)")
 
     add = parser.add_argument_group("saving and predicting").add_argument
-    add("--out", type=path, metavar="FOLDER", help="save here after each epoch")
-    add("--resume", type=path, metavar="FOLDER", help="go on with the run that is saved here")
+    add("--out", **FOLDER, help="save here after each epoch")
+    add("--resume", **FOLDER, help="go on with the run that is saved here")
     add("--next", metavar="NODE", help="with --resume: list its likeliest next destinations")
-    count(add, "--count", "how many to list (10)", default=10)
+    add("--count", **COUNT, default=10, help="how many to list (10)")
 
     about = "A column is a name in the header, or a position from 1. They are usually found."
     add = parser.add_argument_group("the file", about).add_argument
@@ -77,11 +85,9 @@ def settings(args: argparse.Namespace, saved: dict[str, Any] | None) -> dict[str
     """A resumed run keeps its own, apart from its length and how the file is read."""
     fixed = OF_THE_MODEL | _OF_THE_RUN
     defaults = fixed | dict.fromkeys(OF_THE_FILE) | {"epochs": _EPOCHS}
-    given = {name: value for name in defaults if (value := getattr(args, name)) is not None}
-    for name in fixed.keys() & given.keys() if saved else ():
+    given = given_flags(args, defaults)
+    for name in fixed.keys() & given.keys():
         if saved and given[name] != saved[name]:
             was = "its default" if saved[name] is None else saved[name]
-            raise CommandError(
-                f"--{name.replace('_', '-')} cannot change on --resume: it was {was}"
-            )
+            raise CommandError(f"{flag_of(name)} cannot change on --resume: it was {was}")
     return defaults | (saved or {}) | given

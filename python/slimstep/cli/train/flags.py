@@ -5,20 +5,21 @@ from typing import Any
 
 from slimstep.cli.common import machine, plot
 from slimstep.cli.common.command import (
+    COUNT,
+    DENSITY,
+    FILE,
+    FOLDER,
     non_negative_number,
     path,
     positive_number,
-    share,
     whole_number,
 )
 from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.optimizers import OPTIMIZERS
-from slimstep.cli.common.settings import Settings
-from slimstep.cli.train import checkpoint
-from slimstep.cli.train.checkpoint import CHECKPOINT_SECONDS
+from slimstep.cli.common.settings import SWITCHES, Settings
+from slimstep.cli.train.checkpoint import CHECKPOINT_SECONDS, FILE_NAME
 from slimstep.cli.train.reading import DEFAULT_FIELD
 
-_RADIUS_DENSITY = 0.4
 _THETA = 1.0
 
 
@@ -29,10 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         suffix = "" if default is None or default is False else f" (default: {default})"
         parser.add_argument(flag, help=meaning + suffix, **details)
 
-    file = {"type": path, "metavar": "FILE"}
-    count = {"type": whole_number(1), "metavar": "N"}
-    setting("--text", "text or JSON Lines to learn (default: Python's own documentation)", **file)
-    setting("--valid-text", "the text to validate on (default: the last tenth of --text)", **file)
+    setting("--text", "text or JSON Lines to learn (default: Python's own documentation)", **FILE)
+    setting("--valid-text", "the text to validate on (default: the last tenth of --text)", **FILE)
     setting(
         "--field",
         f"read the texts as JSON Lines, and learn this key (default: {DEFAULT_FIELD}, "
@@ -47,15 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=path,
         metavar="NAME",
     )
-    setting("--rank", "the projection's rank (default: by optimizer and model)", **count)
+    setting("--rank", "the projection's rank (default: by optimizer and model)", **COUNT)
     setting(
         "--lr",
         "the peak learning rate (default: by optimizer, and lower to fine-tune)",
         type=non_negative_number,
     )
-    setting("--steps", "steps in all: a tenth warm up, then the rate falls by a cosine", **count)
-    setting("--batch", "sequences in a micro-batch", **count)
-    setting("--accumulate", "micro-batches in a step", **count)
+    setting("--steps", "steps in all: a tenth warm up, then the rate falls by a cosine", **COUNT)
+    setting("--batch", "sequences in a micro-batch", **COUNT)
+    setting("--accumulate", "micro-batches in a step", **COUNT)
     setting(
         "--adaptive-batch",
         "take 2 to 64 micro-batches a step: enough that the gradient's noise is at most THETA "
@@ -65,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=_THETA,
         metavar="THETA",
     )
-    setting("--seq-len", "tokens in a sequence", **count)
+    setting("--seq-len", "tokens in a sequence", **COUNT)
     setting("--dtype", "the weights' type; fp16 gets no loss scaling", choices=machine.DTYPES)
     setting(
         "--seed",
@@ -73,10 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=whole_number(0, 2**32 - 1),
         metavar="N",
     )
-    switch = {"action": "store_const", "const": True}
-    setting("--int8-weights", "store the linear layers' weights in int8", **switch)
-    setting("--step-in-backward", "update each weight in backward, and free its gradient", **switch)
-    setting("--checkpoint-activations", "recompute each layer in backward", **switch)
+    for flag, meaning in SWITCHES.items():
+        setting(flag, meaning, action="store_const", const=True)
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument(
         "--no-memory-check",
@@ -85,21 +82,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--out",
-        type=path,
-        metavar="FOLDER",
-        help=f"write {checkpoint.FILE_NAME} here every {CHECKPOINT_SECONDS / 60:g} minutes and at "
-        "the end, and then a fine-tuned model; without it, a fine-tuning run and a run that is "
-        "stopped are saved in a new folder",
+        **FOLDER,
+        help=f"write {FILE_NAME} here every {CHECKPOINT_SECONDS / 60:g} minutes and at the end, "
+        "and then a fine-tuned model; without it, a fine-tuning run and a run that is stopped are "
+        "saved in a new folder",
     )
-    parser.add_argument(
-        "--plot", type=path, metavar="FILE", help=f"draw the loss here ({', '.join(plot.SUFFIXES)})"
-    )
+    parser.add_argument("--plot", **FILE, help=f"draw the loss here ({', '.join(plot.SUFFIXES)})")
     parser.add_argument(
         "--resume",
-        type=path,
+        **FOLDER,
         nargs="?",
         const=True,
-        metavar="FOLDER",
         help="go on from this folder or checkpoint (default: --out) with its saved settings, "
         "and keep saving there unless --out is given",
     )
@@ -118,14 +111,11 @@ def _add_parallel_arguments(parser: argparse.ArgumentParser) -> None:
         ("--tp", "ranks that split each layer's heads and feed-forward units"),
         ("--pp", "pipeline stages, which split the layers"),
     ):
-        group.add_argument(flag, type=whole_number(1), metavar="N", help=meaning)
+        group.add_argument(flag, **COUNT, help=meaning)
     group.add_argument(
         "--radius",
-        type=share,
-        nargs="?",
-        const=_RADIUS_DENSITY,
-        metavar="DENSITY",
-        help=f"with --dp and AdamW, send only this share of most gradients ({_RADIUS_DENSITY} if "
+        **DENSITY,
+        help=f"with --dp and AdamW, send only this share of most gradients ({DENSITY['const']} if "
         "no number is given)",
     )
     group.add_argument(
@@ -136,7 +126,6 @@ def _add_parallel_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--radius-interval",
-        type=whole_number(1),
-        metavar="N",
+        **COUNT,
         help="steps from one dense step to the next (default: a twelfth of --steps, from 2 to 200)",
     )

@@ -5,23 +5,23 @@ import contextlib
 import math
 import os
 import time
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from slimstep._free_memory import free_bytes
 from slimstep.cli.common import files, launch, layout, machine, plot, ranks
-from slimstep.cli.common.command import Outcome
-from slimstep.cli.common.errors import CommandError, first_line, require_train_extra
+from slimstep.cli.common.command import Outcome, flag_of, given_flags
+from slimstep.cli.common.errors import CommandError, require_train_extra
 from slimstep.cli.common.formatting import note
 from slimstep.cli.common.layout import RankLayout
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.progress import training_progress
 from slimstep.cli.common.rescue import Saver
 from slimstep.cli.common.settings import Settings
-from slimstep.cli.train import checkpoint, export, preflight, summary
+from slimstep.cli.train import chart, checkpoint, export, preflight, summary
 from slimstep.cli.train.checkpoint import CHECKPOINT_SECONDS, Checkpoint
 from slimstep.cli.train.flags import add_arguments as add_arguments
 from slimstep.cli.train.interrupt import deferred_stop
@@ -41,12 +41,12 @@ class _Ending:
     tokens_per_second: float | None = None
     validation_loss: float | None = None
     model_folder: Path | None = None
-    plot: Path | None = None
+    plot: str | None = None
 
 
 def run(args: argparse.Namespace) -> Outcome:
     require_train_extra()
-    place, sizes = launch.current(), _given(args, RankLayout)
+    place, sizes = launch.current(), given_flags(args, asdict(RankLayout()))
     layout.require_launch(sizes, args.radius is not None, place, args.arguments)
     if args.plot and place.rank == 0:
         plot.require_drawable(Path(args.plot))
@@ -94,17 +94,12 @@ def run(args: argparse.Namespace) -> Outcome:
             ending.validation_loss = training.validation_loss()
             _require_finite(ending.validation_loss, training)
         if args.plot and ranks.is_first():
-            ending.plot = _draw_or_warn(Path(args.plot), training, ending.validation_loss)
+            draw = partial(chart.figure, training.settings, training.losses, ending.validation_loss)
+            ending.plot = plot.save_or_warn(str(Path(args.plot)), draw)
         if source and (saved := ending.saved_to) and ending.stop_signal is None:
             ending.model_folder = saved.parent
             ranks.by_first(lambda: export.write_trained(training, source, saved))
         return _outcome(training, ending)
-
-
-def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
-    """The flags that were given, of those named after the fields of a dataclass."""
-    flags = {field.name: getattr(args, field.name) for field in fields(kind)}
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _require_one_run(
@@ -116,7 +111,7 @@ def _require_one_run(
     own |= {"model": None} if settings.is_fine_tuning else {}
     first, *others = ranks.gather(own)
     for rank, other in enumerate(others, 1):
-        if flags := [f"--{name.replace('_', '-')}" for name in first if other[name] != first[name]]:
+        if flags := [flag_of(name) for name in first if other[name] != first[name]]:
             raise CommandError(f"ranks 0 and {rank} differ in {', '.join(flags)}")
 
 
@@ -146,7 +141,7 @@ def _checkpoint_to_resume(args: argparse.Namespace) -> Checkpoint | None:
 
 
 def _settings(args: argparse.Namespace, resumed: Checkpoint | None, spread: RankLayout) -> Settings:
-    given = _given(args, Settings)
+    given = given_flags(args, asdict(Settings()))
     settings = resumed.settings.resumed_with(given) if resumed else Settings(**given)
     if spread.size > 1 and not args.step_in_backward:
         # A saved one only spared memory, and no flag turns it off.
@@ -258,16 +253,6 @@ def _require_finite(loss: float, training: Training) -> None:
         )
 
 
-def _draw_or_warn(path: Path, training: Training, validation_loss: float | None) -> Path | None:
-    # The run's result is worth more than its picture, which --resume can draw again.
-    try:
-        plot.draw(path, training.settings, training.losses, validation_loss)
-    except OSError as error:
-        note(f"warning: cannot write --plot {path}: {first_line(error)}")
-        return None
-    return path
-
-
 def _outcome(training: Training, ending: _Ending) -> Outcome:
     optimizer = training.optimizer
     memory, spread = optimizer.memory_report(), training.layout
@@ -296,7 +281,7 @@ def _outcome(training: Training, ending: _Ending) -> Outcome:
         "bytes_sent": None if training.radius is None else training.radius.bytes_sent,
         "checkpoint": ending.saved_to and str(ending.saved_to),
         "saved_model": ending.model_folder and str(ending.model_folder),
-        "plot": ending.plot and str(ending.plot),
+        "plot": ending.plot,
     }
     if ending.stop_signal is not None:
         return Outcome(result, summary.stopped(result), status=128 + ending.stop_signal)

@@ -13,9 +13,9 @@ import torch
 
 from cli_fixtures import QUICK, SAVERS
 from slimstep.cli import main
-from slimstep.cli.common import files, plot
+from slimstep.cli.common import files
 from slimstep.cli.common.optimizers import OPTIMIZERS
-from slimstep.cli.train import checkpoint
+from slimstep.cli.train import chart, checkpoint
 from slimstep.cli.train import main as train
 from slimstep.cli.train.training import Training
 
@@ -224,8 +224,8 @@ def test_without_the_train_extra_help_works_and_training_says_what_to_install():
 def figures(monkeypatch):
     """Every figure that is drawn."""
     pytest.importorskip("matplotlib")
-    drawn, draw = [], plot.figure
-    monkeypatch.setattr(plot, "figure", lambda *args: drawn.append(draw(*args)) or drawn[-1])
+    drawn, draw = [], chart.figure
+    monkeypatch.setattr(chart, "figure", lambda *args: drawn.append(draw(*args)) or drawn[-1])
     return drawn
 
 
