@@ -45,7 +45,10 @@ class RankLayout:
         """Sequences in one pass on one rank. A pipeline cuts them until each stage has work."""
         own = settings.batch // self.data_ranks
         most = own * settings.accumulate // self.pp
-        return max(rows for rows in range(1, min(own, most) + 1) if own % rows == 0)
+        return next(rows for rows in range(min(own, most), 0, -1) if own % rows == 0)
+
+
+ONE_RANK = RankLayout()
 
 
 def torchrun_command(size: int, arguments: Sequence[str]) -> str:
@@ -91,6 +94,8 @@ def require_supported(layout: RankLayout, settings: Settings, config: Any = None
             f"{sequences} sequence{'s' * (sequences > 1)}: raise --batch or --accumulate"
         )
     if layout.tp * layout.pp > 1:
+        if config is None:
+            config = MODELS[settings.model].config(settings.seq_len)
         _require_divisible_model(layout, settings.model, config)
 
 
@@ -127,27 +132,21 @@ def _require_combinable(layout: RankLayout, settings: Settings) -> None:
 
 
 def _require_divisible_model(layout: RankLayout, name: str, config: Any) -> None:
-    if config is None:
-        size = MODELS[name]
-        heads, shared_heads, wide, layers = size.heads, size.heads, size.feed_forward, size.layers
-    elif config.model_type != "llama":
+    if config.model_type != "llama":
         raise CommandError(
             f"{layout.flags('tp', 'pp')} can split only a LLaMA, and {name} is a "
             f"{config.model_type} model: use --fsdp"
         )
-    elif layout.pp > 1 and config.tie_word_embeddings:
+    if layout.pp > 1 and config.tie_word_embeddings:
         raise CommandError(
             f"--pp {layout.pp} would part the embedding of {name} from the head that is tied "
             "to it: use --fsdp or --tp"
         )
-    else:
-        heads, shared_heads = config.num_attention_heads, config.num_key_value_heads
-        wide, layers = config.intermediate_size, config.num_hidden_layers
     for flag, parts, count, what in (
-        ("--tp", layout.tp, heads, "attention heads"),
-        ("--tp", layout.tp, shared_heads, "key-value heads"),
-        ("--tp", layout.tp, wide, "feed-forward units"),
-        ("--pp", layout.pp, layers, "layers"),
+        ("--tp", layout.tp, config.num_attention_heads, "attention heads"),
+        ("--tp", layout.tp, config.num_key_value_heads, "key-value heads"),
+        ("--tp", layout.tp, config.intermediate_size, "feed-forward units"),
+        ("--pp", layout.pp, config.num_hidden_layers, "layers"),
     ):
         if count % parts:
             raise CommandError(f"{flag} {parts} does not divide the {count} {what} of {name}")

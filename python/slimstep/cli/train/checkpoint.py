@@ -16,7 +16,7 @@ import torch
 
 from slimstep.cli.common import files, integrity, ranks
 from slimstep.cli.common.errors import CommandError, failing_as
-from slimstep.cli.common.layout import RankLayout
+from slimstep.cli.common.layout import ONE_RANK, RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
@@ -72,7 +72,7 @@ def load(folder_or_file: Path) -> Checkpoint:
         settings = Settings(**contents["settings"])
         if contents["format_version"] == 1:
             states = {name: contents[name] for name in ("model", "optimizer")}
-            layout, shards = RankLayout(), None
+            layout, shards = ONE_RANK, None
         else:
             states = {}
             layout, shards = RankLayout(**contents["layout"]), path.with_name(contents["shards"])

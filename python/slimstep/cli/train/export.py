@@ -9,7 +9,6 @@ import torch
 
 from slimstep._int8 import Int8Weight
 from slimstep.cli.common.errors import CommandError, first_line
-from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.quiet import quiet_transformers
 from slimstep.cli.train import checkpoint
 from slimstep.cli.train.interrupt import deferred_stop
@@ -42,7 +41,7 @@ def write_trained(training: Training, source: Pretrained, checkpoint_path: Path)
         from slimstep.cli.train import shard_files
 
         # No rank has the whole model, but the checkpoint does.
-        model = source.load_weights(DTYPES[training.settings.dtype])
+        model = source.load_weights(training.dtype)
         folder = checkpoint.load(checkpoint_path).shards
         assert folder is not None
         shard_files.load_weights(model, folder)
@@ -86,8 +85,9 @@ def _write_files(model: Any, tokenizer: Any, stage: Path) -> None:
     finally:
         model.generation_config = generation
     generation.to_json_file(files / "generation_config.json")
-    for path in files.rglob("*"):
-        _sync(path)
+    for path in filter(Path.is_file, files.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _decoded(weight: Int8Weight, scratch: Path) -> torch.Tensor:
@@ -107,9 +107,3 @@ def _move_in(files: Path, folder: Path) -> None:
         if new.is_dir():
             shutil.rmtree(folder / new.name, ignore_errors=True)
         new.replace(folder / new.name)
-
-
-def _sync(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())

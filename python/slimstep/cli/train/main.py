@@ -5,11 +5,10 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from slimstep._free_memory import free_bytes
 from slimstep.cli.common import files, launch, layout, machine, plot, ranks
@@ -46,7 +45,7 @@ class _Ending:
 
 def run(args: argparse.Namespace) -> Outcome:
     require_train_extra()
-    place, sizes = launch.current(), given_flags(args, asdict(RankLayout()))
+    place, sizes = launch.current(), given_flags(args, asdict(layout.ONE_RANK))
     layout.require_launch(sizes, args.radius is not None, place, args.arguments)
     if args.plot and place.rank == 0:
         plot.require_drawable(Path(args.plot))
@@ -67,9 +66,8 @@ def run(args: argparse.Namespace) -> Outcome:
     layout.require_supported(spread, settings, source.config if source else None)
     if source and destination:
         export.require_room(destination, source.name)
-    settings = settings.completed_from(
-        OPTIMIZERS[settings.optimizer], source.hidden if source else None
-    )
+    recipe = OPTIMIZERS[settings.optimizer]
+    settings = settings.completed_from(recipe, source.hidden if source else None)
     # Before the text, since a large one takes minutes to tokenize.
     preflight.require_fit(settings, free, source, device.type == "cpu", spread)
     corpus = _corpus(settings, source, resumed)
@@ -78,14 +76,18 @@ def run(args: argparse.Namespace) -> Outcome:
         machine.return_freed_memory()
 
     with contextlib.ExitStack() as held:
+        start: Callable[..., Training] = Training
         # Radius needs a process group, even where a run with it goes on in one process.
-        is_parallel = spread.size > 1 or settings.radius is not None
-        if is_parallel:
+        if spread.size > 1 or settings.radius is not None:
             held.enter_context(ranks.joined(place, device))
             _require_one_run(settings, spread, corpus, resumed)
+            # torch's parallel APIs take seconds to import.
+            from slimstep.cli.train import parallel
+
+            start = parallel.start
         if destination:
             held.enter_context(files.claim(destination, resumed_from))
-        training = _start(settings, corpus, device, source, spread if is_parallel else None)
+        training = start(settings.with_absolute_paths(), recipe, corpus, device, source, spread)
         if resumed:
             resumed.move_into(training)
         _announce(training, running_on, resumed)
@@ -113,22 +115,6 @@ def _require_one_run(
     for rank, other in enumerate(others, 1):
         if flags := [flag_of(name) for name in first if other[name] != first[name]]:
             raise CommandError(f"ranks 0 and {rank} differ in {', '.join(flags)}")
-
-
-def _start(
-    settings: Settings,
-    corpus: Corpus,
-    device: torch.device,
-    source: Pretrained | None,
-    spread: RankLayout | None,
-) -> Training:
-    settings, recipe = settings.with_absolute_paths(), OPTIMIZERS[settings.optimizer]
-    if spread is None:
-        return Training(settings, recipe, corpus, device, source)
-    # torch's parallel APIs take seconds to import.
-    from slimstep.cli.train import parallel
-
-    return parallel.start(settings, recipe, corpus, device, source, spread)
 
 
 def _checkpoint_to_resume(args: argparse.Namespace) -> Checkpoint | None:

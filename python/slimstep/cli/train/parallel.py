@@ -15,7 +15,6 @@ from slimstep import _C
 from slimstep._optim.grouping import ROLE_KEY
 from slimstep.cli.common import cpu_linear, ranks
 from slimstep.cli.common.layout import RankLayout
-from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, first_weights, from_config
 from slimstep.cli.common.optimizers import Recipe
 from slimstep.cli.common.settings import Settings
@@ -45,42 +44,14 @@ def start(
 class _Parallel(Training):
     """Every rank learns from its own rows of the step's batch."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        recipe: Recipe,
-        corpus: Corpus,
-        device: torch.device,
-        source: Pretrained | None,
-        layout: RankLayout,
-    ) -> None:
-        self.layout = layout
-        self.rank = dist.get_rank()
-        self._data_rank = self.rank // layout.tp % layout.data_ranks
-        self._rows = layout.micro_batch(settings)
-        super().__init__(settings, recipe, corpus, device, source)
+    @property
+    def _data_rank(self) -> int:
+        return self.rank // self.layout.tp % self.layout.data_ranks
 
     def _gradients(self, sequences: int) -> float:
         each = sequences // self.layout.data_ranks
         own = range(self._data_rank * each, (self._data_rank + 1) * each)
         return self._total(self._own_gradients(own)) / self.layout.data_ranks
-
-    def _own_gradients(self, sequences: range) -> Tensor:
-        total, count = torch.zeros((), device=self.device), len(sequences) // self._rows
-        for index, drawn in enumerate(self._batches(sequences, self._rows)):
-            batch = drawn.to(self.device)
-            with self._pass(is_last=index == count - 1) as model:
-                logits = model(input_ids=batch[:, :-1], use_cache=False).logits
-                loss = cross_entropy(logits, batch[:, 1:]) / count
-                del logits  # Backward needs only their softmax.
-                torch.autograd.backward(loss)
-            self.batch_size.observe()
-            total += loss.detach()
-        return total
-
-    def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        """Holds one forward and backward pass, and yields the module to call."""
-        raise NotImplementedError
 
     def _total(self, own: Tensor) -> float:
         # The ranks that split a layer all have the same loss.
@@ -114,7 +85,7 @@ class _Parallel(Training):
 class _Replicated(_Parallel):
     def _prepare(self) -> None:
         config = self.model.config
-        self._ddp = DistributedDataParallel(
+        self._wrapped = DistributedDataParallel(
             self.model,
             # Text alone leaves out the other towers of a multimodal model.
             find_unused_parameters=config.get_text_config() is not config,
@@ -122,7 +93,7 @@ class _Replicated(_Parallel):
         # DDP regroups its buckets after one pass, and they decide the order of its sums. With that
         # pass spent here, a resumed run adds in the same order as an unbroken one.
         tokens = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        self._ddp(input_ids=tokens, use_cache=False).logits.sum().backward()
+        self._wrapped(input_ids=tokens, use_cache=False).logits.sum().backward()
         self.optimizer.zero_grad()
         settings = self.settings
         if settings.radius is not None:
@@ -130,7 +101,7 @@ class _Replicated(_Parallel):
 
             assert settings.radius_start is not None and settings.radius_interval is not None
             self.radius = Radius(
-                self._ddp,
+                self._wrapped,
                 self.optimizer,
                 density=settings.radius,
                 start_step=settings.radius_start,
@@ -143,26 +114,22 @@ class _Replicated(_Parallel):
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), _RADIUS_MAX_GRAD_NORM)
         return loss
 
-    @contextlib.contextmanager
-    def _pass(self, is_last: bool) -> Iterator[Any]:
-        ddp: Any = self._ddp
-        with contextlib.nullcontext() if is_last else ddp.no_sync():
-            yield ddp
+    def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if is_last else self._wrapped.no_sync()
 
 
 class _Sharded(_Parallel):
     def _whole_model(self, source: Pretrained | None) -> Any:
         """Without memory: a preset is on the meta device, and stored weights are only mapped."""
-        dtype = DTYPES[self.settings.dtype]
         if source:
-            return source.load_weights(dtype)
+            return source.load_weights(self.dtype)
+        config = MODELS[self.settings.model].config(self.settings.seq_len)
         with torch.device("meta"):
-            return from_config(MODELS[self.settings.model].config(self.settings.seq_len), dtype)
+            return from_config(config, self.dtype)
 
     def _own_part(self, model: Any) -> Any:
-        settings, dtype = self.settings, DTYPES[self.settings.dtype]
-        self._hidden = model.get_input_embeddings().weight.shape[1]
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        settings, dtype = self.settings, self.dtype
+        self._vocabulary, self._hidden = model.get_input_embeddings().weight.shape
         if self.layout.tp == 1:  # The tiled product takes no DTensors.
             cpu_linear.speed_up(model, dtype, self.device)
         self._mesh = cutting.device_mesh(self.layout, self.device)
@@ -175,12 +142,11 @@ class _Sharded(_Parallel):
         cutting.fill(model, first_weights(size, settings.seq_len, dtype, self.device))
         return model
 
-    @contextlib.contextmanager
-    def _pass(self, is_last: bool) -> Iterator[Any]:
+    def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         # Only the replicas' sum waits. To put off the shards' too would keep whole gradients.
         if self.layout.dp > 1:
             self.model.set_requires_all_reduce(is_last)
-        yield self.model
+        return contextlib.nullcontext()
 
     def load_whole(self, weights: dict[str, Tensor], optimizer: dict[str, Any]) -> None:
         names = {param: name for name, param in self.model.named_parameters()}
@@ -211,7 +177,7 @@ class _Pipelined(_Sharded):
         self._is_first, self._is_last = index == 0, index == count - 1
         # Given the shapes, a stage need not find them by a trial pass, which would use up dropout's
         # random numbers in the first step after each resume.
-        shape, dtype = (self._rows, self.settings.seq_len), DTYPES[self.settings.dtype]
+        shape, dtype = (self._rows, self.settings.seq_len), self.dtype
         tokens = torch.empty(shape, dtype=torch.long, device="meta")
         hidden, logits = (
             torch.empty(*shape, width, dtype=dtype, device="meta", requires_grad=True)
@@ -254,12 +220,7 @@ class _Pipelined(_Sharded):
             rows = slice(first, first + self._rows)
             received = tokens = inputs[rows]
             if not self._is_first:
-                received = torch.empty(
-                    *tokens.shape,
-                    self._hidden,
-                    dtype=DTYPES[self.settings.dtype],
-                    device=self.device,
-                )
+                received = tokens.new_empty(*tokens.shape, self._hidden, dtype=self.dtype)
                 dist.recv(received, group=group, group_src=index - 1)
             output = self.model(received)
             if self._is_last:

@@ -7,7 +7,7 @@ from functools import partial
 from slimstep.cli.common.configs import outline, outline_of
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.formatting import format_bytes, note
-from slimstep.cli.common.layout import RankLayout
+from slimstep.cli.common.layout import ONE_RANK, RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.settings import Settings
@@ -24,48 +24,38 @@ def require_fit(
     free: int | None,
     source: Pretrained | None = None,
     on_cpu: bool = True,
-    layout: RankLayout | None = None,
+    layout: RankLayout = ONE_RANK,
 ) -> None:
     """`free` is what one rank can have."""
     if free is None or (source is None and upper_bound(settings) <= free):
         return
     predictor_in = partial(_predictor, settings, source, on_cpu)
-    predictor, setup = predictor_in(settings.dtype), _setup(settings)
-    if layout and layout.size > 1:
-        _require_fit_on_each_rank(settings, predictor, layout, free)
-        return
-    peak = predictor.predict(setup).peak(settings.batch)
+    predictor = predictor_in(settings.dtype)
+    setup = replace(_setup(settings), ddp=layout.size > 1 and layout.shards == 1)
+    # For several ranks a lower bound, as if a copy's ranks shared all of its memory evenly.
+    peak = predictor.predict(setup).peak(layout.micro_batch(settings)) // layout.shards
     if peak <= free:
         return
-    shortage = f"this run needs about {format_bytes(peak)}, and {format_bytes(free)} is free"
+    needed, room = format_bytes(peak), format_bytes(free)
+    if layout.size > 1:
+        shortage = f"each rank needs at least {needed}, and {room} is free for it"
+    else:
+        shortage = f"this run needs about {needed}, and {room} is free"
     if peak * (1 - _TOLERANCE) <= free:
         note(f"warning: {shortage}; it may run out of memory")
         return
-    remedy = _remedy(settings, predictor, predictor_in, int(free * (1 - _TOLERANCE)))
+    if layout.size > 1:
+        remedy = _remedy_for_ranks(settings, layout)
+    else:
+        remedy = _remedy(settings, predictor, predictor_in, int(free * (1 - _TOLERANCE)))
     raise CommandError(f"{shortage}: {remedy} (--no-memory-check starts it anyway)")
 
 
-def _require_fit_on_each_rank(
-    settings: Settings, predictor: Predictor, layout: RankLayout, free: int
-) -> None:
-    """By a lower bound, as if a copy's ranks shared all of its memory evenly."""
-    setup = replace(_setup(settings), ddp=layout.shards == 1)
-    least = predictor.predict(setup).peak(layout.micro_batch(settings)) // layout.shards
-    if least <= free:
-        return
-    shortage = (
-        f"each rank needs at least {format_bytes(least)}, and {format_bytes(free)} is free for it"
-    )
-    if least * (1 - _TOLERANCE) <= free:
-        note(f"warning: {shortage}; it may run out of memory")
-        return
+def _remedy_for_ranks(settings: Settings, layout: RankLayout) -> str:
     remedies = ["--fsdp in place of --dp"] * (layout.dp > 1)
     remedies += ["--checkpoint-activations"] * (not settings.checkpoint_activations)
     remedies += ["--dtype bf16"] * (settings.dtype == "fp32")
-    raise CommandError(
-        f"{shortage}: try {', '.join([*remedies, 'a smaller --batch'])} or more devices "
-        "(--no-memory-check starts it anyway)"
-    )
+    return f"try {', '.join([*remedies, 'a smaller --batch'])} or more devices"
 
 
 def upper_bound(settings: Settings) -> int:

@@ -1,14 +1,16 @@
 """The training loop, shared by `slimstep train` and the quality benchmark."""
 
+import contextlib
 import math
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from slimstep._optim.grouping import ROLE_KEY, groups_by_role
-from slimstep.cli.common.layout import RankLayout
+from slimstep.cli.common.layout import ONE_RANK, RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, build_model, checkpointing_method
 from slimstep.cli.common.optimizers import Recipe
@@ -43,9 +45,7 @@ def cross_entropy(
 class Training:
     """A run's whole state is its model, its optimizer, its batch size and the steps done."""
 
-    # The subclasses in `parallel` set these.
-    layout = RankLayout()
-    rank = 0
+    # A subclass in `parallel` sets this.
     radius: Any = None
 
     def __init__(
@@ -55,6 +55,7 @@ class Training:
         corpus: Corpus,
         device: torch.device,
         source: Pretrained | None = None,
+        layout: RankLayout = ONE_RANK,
     ) -> None:
         self.settings = settings = settings.completed_from(
             recipe, source.hidden if source else None
@@ -63,6 +64,10 @@ class Training:
         self._peak_lr = settings.lr
         self.corpus = corpus
         self.device = device
+        self.dtype = DTYPES[settings.dtype]
+        self.layout = layout
+        self.rank = dist.get_rank() if layout.size > 1 else 0
+        self._rows = layout.micro_batch(settings)
         self.step = 0
         # One for each step done.
         self.losses: list[float] = []
@@ -73,14 +78,14 @@ class Training:
             # The reentrant kind can deliver a gradient in parts, which step_in_backward refuses.
             getattr(model, checkpointing_method())({"use_reentrant": False})
         self.model = self._own_part(model)
-        optimizer: Any = recipe.build(self.model, settings.lr, settings.rank)
-        self.optimizer = optimizer
+        # What a training pass calls: the model, or DDP around it.
+        self._wrapped = self.model
+        self.optimizer: Any = recipe.build(self.model, settings.lr, settings.rank)
         self._prepare()
         self.batch_size = BatchSize(self.model, settings, self.layout)
 
     def _whole_model(self, source: Pretrained | None) -> Any:
-        settings = self.settings
-        dtype, int8 = DTYPES[settings.dtype], settings.int8_weights
+        settings, dtype, int8 = self.settings, self.dtype, self.settings.int8_weights
         if source:
             return source.load_model(dtype, self.device, int8)
         return build_model(MODELS[settings.model], settings.seq_len, dtype, self.device, int8)
@@ -130,21 +135,27 @@ class Training:
 
     def _gradients(self, sequences: int) -> torch.Tensor | float:
         """Takes the step's sequences forward and backward, and returns their loss."""
-        rows = self.settings.batch
-        batches = self._batches(range(sequences), rows)
-        return sum(self._backward(batch, sequences // rows) for batch in batches)
+        return self._own_gradients(range(sequences))
+
+    def _own_gradients(self, sequences: range) -> torch.Tensor:
+        total, count = torch.zeros((), device=self.device), len(sequences) // self._rows
+        for index, batch in enumerate(self._batches(sequences, self._rows)):
+            with self._pass(is_last=index == count - 1):
+                loss = self._loss(batch) / count
+                torch.autograd.backward(loss)
+            self.batch_size.observe()
+            total += loss.detach()
+        return total
+
+    def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Holds one forward and backward pass."""
+        return contextlib.nullcontext()
 
     def _batches(self, sequences: range, rows: int) -> Iterator[torch.Tensor]:
         settings = self.settings
         return self.corpus.training_batches(
             settings.seed, self.step, sequences, rows, settings.seq_len
         )
-
-    def _backward(self, batch: torch.Tensor, count: int) -> torch.Tensor:
-        loss = self._loss(batch) / count
-        torch.autograd.backward(loss)
-        self.batch_size.observe()
-        return loss.detach()
 
     def validation_loss(self) -> float:
         """Cross-entropy in nats per token."""
@@ -167,5 +178,5 @@ class Training:
 
     def _loss(self, windows: torch.Tensor) -> torch.Tensor:
         windows = windows.to(self.device)
-        logits = self.model(input_ids=windows[:, :-1], use_cache=False).logits
+        logits = self._wrapped(input_ids=windows[:, :-1], use_cache=False).logits
         return cross_entropy(logits, windows[:, 1:])

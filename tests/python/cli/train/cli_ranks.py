@@ -81,7 +81,7 @@ def count_reductions(record):
 
     def prepare_and_count(self):
         prepare(self)
-        self._ddp.register_comm_hook(None, count)
+        self._wrapped.register_comm_hook(None, count)
 
     return patch.object(parallel._Replicated, "_prepare", prepare_and_count)
 
