@@ -1,7 +1,5 @@
 """Predictions from a memory that is rebuilt with the model's present weights."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,13 +10,6 @@ from slimstep.temporal._team import Team
 
 NEGATIVES = 49
 _CANDIDATES_AT_ONCE = 30_000
-
-
-@dataclass(frozen=True)
-class Scores:
-    mrr: float
-    average_precision: float
-    baseline_mrr: float  # Of ranking by when the pair last met.
 
 
 class Replay:
@@ -52,7 +43,9 @@ class Replay:
         return scores
 
 
-def evaluate(model: Model, stream: Stream, part: int, batch_size: int, team: Team) -> Scores:
+def evaluate(
+    model: Model, stream: Stream, part: int, batch_size: int, team: Team
+) -> dict[str, float]:
     """On `part` of the split. Each group's first member takes a share of the batches."""
     *earlier, scored = stream.events._split()[: part + 1]
     results = torch.zeros(len(scored), 4)
@@ -75,9 +68,11 @@ def evaluate(model: Model, stream: Stream, part: int, batch_size: int, team: Tea
     if not results.isfinite().all():
         raise ValueError("the model's scores are not finite: train with a lower learning rate")
     own, baseline, positives, negatives = results.cpu().double().T
-    return Scores(
-        own.mean().item(), average_precision(positives, negatives), baseline.mean().item()
-    )
+    return {
+        "mrr": own.mean().item(),
+        "average_precision": average_precision(positives, negatives),
+        "baseline_mrr": baseline.mean().item(),  # Of ranking by when the pair last met.
+    }
 
 
 def evaluation_question(stream: Stream, span: range, neighbours: int) -> Question:

@@ -5,7 +5,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -112,7 +112,7 @@ class Trainer:
         if not self.events._split()[_TEST]:
             raise ValueError("the events are too few to have a test split")
         batch_size = self._settings["batch_size"]
-        return asdict(evaluate(self._best_on_device(), self._stream, _TEST, batch_size, self._team))
+        return evaluate(self._best_on_device(), self._stream, _TEST, batch_size, self._team)
 
     def likeliest(self, source: str | int, count: int = 10) -> list[tuple[str, float]]:
         """The best model's next destinations for the node of this name, and their chances."""
@@ -167,7 +167,7 @@ class Trainer:
 
     def _validate(self, epochs: int) -> float:
         batch_size = self._settings["batch_size"]
-        mrr = evaluate(self.model, self._stream, _VALIDATION, batch_size, self._team).mrr
+        mrr = evaluate(self.model, self._stream, _VALIDATION, batch_size, self._team)["mrr"]
         if mrr > max(self.validation_mrr, default=0):
             self.best_model.load_state_dict(self.model.state_dict())
         self.validation_mrr += [mrr] * epochs

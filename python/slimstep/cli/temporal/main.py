@@ -11,7 +11,7 @@ import torch
 
 from slimstep.cli.common import files, launch, machine, ranks
 from slimstep.cli.common.command import Outcome
-from slimstep.cli.common.errors import CommandError, first_line, is_installed
+from slimstep.cli.common.errors import CommandError, failing_as, first_line, is_installed
 from slimstep.cli.common.formatting import format_table, note
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.progress import training_progress
@@ -78,9 +78,8 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _read(path: str, settings: dict[str, Any]) -> Events:
     try:
-        return read_events(path, **{name: settings[name] for name in flags.OF_THE_FILE})
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {first_line(error)}") from None
+        with failing_as(f"cannot read {path}", OSError):
+            return read_events(path, **{name: settings[name] for name in flags.OF_THE_FILE})
     except ValueError as error:
         raise CommandError(str(error)) from None
 
