@@ -1,7 +1,6 @@
 #include "csrc/formats/moments.h"
 
 #include <ATen/ops/aminmax.h>
-#include <ATen/ops/atleast_1d.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
 
@@ -85,10 +84,7 @@ void refuse_cast_codes(const Param& param, const State& saved) {
 
 /// In bands of rows, so that moments are never all in fp32.
 void recode(const Param& param, const State& saved, Moments from, Moments to) {
-  for (at::Tensor* it : {&from.first, &from.second, &to.first, &to.second}) {
-    if (it->defined()) *it = at::atleast_1d(it->detach());
-  }
-  const Block own = blocks_of(param).shard();
+  Block own = blocks_of(param).shard();
   std::vector<std::pair<Block, at::Tensor>> shards;
   if (from.codec->has_scales()) {
     const Blocks blocks = saved_blocks(param, saved);
@@ -98,8 +94,26 @@ void recode(const Param& param, const State& saved, Moments from, Moments to) {
       shards.emplace_back(each.shard(), scales.to(param.device(), at::kFloat).contiguous());
     }
   }
+  // Where all have the same columns, a band may end at any block, and so be shorter.
+  const bool is_flat =
+      !from.by_row && !to.by_row &&
+      std::all_of(shards.begin(), shards.end(), [&](const auto& shard) {
+        return std::equal(own.sizes.begin() + 1, own.sizes.end(), shard.first.sizes.begin() + 1) &&
+               std::equal(own.offsets.begin() + 1, own.offsets.end(),
+                          shard.first.offsets.begin() + 1);
+      });
+  if (is_flat) {
+    auto flatten = [cols = to.first.numel() / own.sizes[0]](Block& it) {
+      it = {{it.offsets[0] * cols}, {it.sizes[0] * cols}};
+    };
+    for (auto& shard : shards) flatten(shard.first);
+    flatten(own);
+  }
+  for (at::Tensor* it : {&from.first, &from.second, &to.first, &to.second}) {
+    if (it->defined()) *it = it->detach().reshape(own.sizes);
+  }
   const std::int64_t rows = own.sizes[0];
-  const std::int64_t elements = std::clamp<std::int64_t>(to.first.numel() / 64, 1 << 13, 1 << 22);
+  const std::int64_t elements = std::clamp<std::int64_t>(to.first.numel() / 64, 1 << 11, 1 << 22);
   const std::int64_t unit = whole_block_rows(own, to.by_row);
   const std::int64_t length = unit * kernels::ceil_div(elements, unit * (to.first.numel() / rows));
   for (std::int64_t row = 0; row < rows; row += length) {

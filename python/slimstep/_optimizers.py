@@ -162,9 +162,10 @@ class _EightBit(Optimizer):
         **options: Any,
     ) -> None:
         # 32 is the default in bitsandbytes too, whose 8-bit classes take no notice of it.
-        super().__init__(
-            **_arguments(locals()) | ({"optim_bits": None} if optim_bits == 32 else {})
-        )
+        keywords = _arguments(locals())
+        if optim_bits == 32:
+            del keywords["optim_bits"]
+        super().__init__(**keywords)
 
 
 class AdamW8bit(_EightBit):

@@ -121,7 +121,8 @@ def _sorted_as_saved(own: list[Group], saved: list[Group], states: dict[Any, Any
     groups = []
     for found, loaded in zip(regrouped, saved, strict=True):
         role = loaded.get(ROLE_KEY)
-        groups.append(by_role.get(role, own[found.origin]) | {"params": found.params})
+        like = by_role.get(role, own[found.origin])
         if role is not None and role not in by_role:
-            groups[-1] |= _C.options_of(role, groups[-1]["state_bits"])
+            like = like | _C.options_of(role, like["state_bits"])
+        groups.append(like | {"params": found.params})
     return groups

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from slimstep._native import _C
+from slimstep._optim.parts import Lent
 
 # A mesh axis: the dimension that it cuts or None, its ranks, and whether it cuts after the others.
 Axis = tuple[int | None, int, bool]
@@ -30,7 +31,7 @@ class Costs:
             ]
             part = _C.LocalPart(param.shape, mesh)
             part.weights = torch.empty(part.sizes, dtype=param.dtype, device="meta")
-            lent = (
+            lent: Lent = (
                 [self._groups[param] | {"params": [param]}],
                 {},
                 {id(param): part} if axes else {},

@@ -221,7 +221,8 @@ def stopped_alone(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train.Training, "_gradients", interrupted)
         with pytest.MonkeyPatch.context() as earlier:
-            earlier.setattr(roles, "_heads", lambda *_: set())
+            # With every matrix as a target, the head is projected too.
+            earlier.setattr(roles, "_listed", lambda _: ["weight"])
             run_alone("sorted_otherwise", RUNS["apollo"], status=143)
         return run_alone("stopped_alone", f"{RUNS['apollo']} --step-in-backward", status=143)
 

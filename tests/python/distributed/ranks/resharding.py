@@ -123,13 +123,21 @@ def test_8bit_state_is_saved_and_cut_anew_in_little_more_than_its_size(meshes, m
         )
         return model, run_sharded(opt, 1)
 
-    def assert_adds_little(action, model, opt, **how):
+    def added_share(action, model, opt):
         meter = Meter()
         with meter.watching(torch.device("cpu")):
-            action(model, opt, folder, **how)
-        assert meter.peak_bytes < 1.25 * opt.memory_report().state_bytes
+            action(model, opt, get_optimizer_state_dict(model, opt))
+        return meter.peak_bytes / opt.memory_report().state_bytes
 
-    if dist.get_rank() < 2:
-        assert_adds_little(save, *wide(meshes[2]), process_group=meshes[2].get_group())
+    def save_state(model, opt, state):
+        dcp.save(state, checkpoint_id=folder, process_group=meshes[2].get_group())
+
+    def load_state(model, opt, state):
+        dcp.load(state, checkpoint_id=folder)
+        set_optimizer_state_dict(model, opt, state)
+
+    saving = added_share(save_state, *wide(meshes[2])) if dist.get_rank() < 2 else 0
     dist.barrier()
-    assert_adds_little(load, *wide(meshes[3]))
+    most = torch.tensor([saving, added_share(load_state, *wide(meshes[3]))])
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    assert most[0] < 0.25 and most[1] < 1.25
