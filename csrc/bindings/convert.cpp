@@ -32,7 +32,19 @@ c10::IValue to_ivalue(py::handle value) {
   return py::repr(value).cast<std::string>();
 }
 
+/// The text of a key. It is never freed, since the interpreter may end first.
+std::string_view lasting_name(PyObject* key) {
+  static PyObject* const pool = PyDict_New();
+  PyObject* kept = PyDict_SetDefault(pool, key, key);
+  Py_ssize_t length = 0;
+  const char* text = kept != nullptr ? PyUnicode_AsUTF8AndSize(kept, &length) : nullptr;
+  if (text == nullptr) throw py::error_already_set();
+  return {text, static_cast<std::size_t>(length)};
+}
+
 std::int64_t to_count(py::handle value) {
+  int overflow = 0;
+  if (PyLong_CheckExact(value.ptr())) return PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
   const c10::IValue number = to_ivalue(value);
   // torch's own optimizers keep `step` as a float.
   return number.isInt() || number.isDouble() ? number.toScalar().toLong() : detail::kAbsent;
@@ -79,11 +91,10 @@ detail::Role role_named(const std::string& name) {
   return static_cast<detail::Role>(found - detail::kRoleNames.begin());
 }
 
-detail::State read_state(const py::dict& entries) {
-  detail::State state;
+void read_state(const py::dict& entries, detail::State& state) {
   for (const auto& [key, value] : entries) {
     if (!PyUnicode_Check(key.ptr())) continue;
-    const auto name = key.cast<std::string_view>();
+    const std::string_view name = lasting_name(key.ptr());
     if (std::int64_t* common = state.common_number(name)) {
       *common = to_count(value);
     } else if (PyLong_Check(value.ptr())) {
@@ -92,7 +103,6 @@ detail::State read_state(const py::dict& entries) {
       state.tensors.emplace_back(name, THPVariable_Unpack(value.ptr()));
     }
   }
-  return state;
 }
 
 void write_state(const detail::State& state, const py::dict& entries) {

@@ -19,7 +19,12 @@ py::dict write_options(const detail::Options& options);
 
 detail::Role role_named(const std::string& name);
 
-detail::State read_state(const py::dict& entries);
+void read_state(const py::dict& entries, detail::State& state);
+inline detail::State read_state(const py::dict& entries) {
+  detail::State state;
+  read_state(entries, state);
+  return state;
+}
 void write_state(const detail::State& state, const py::dict& entries);
 
 }  // namespace slimstep::bindings

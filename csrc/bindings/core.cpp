@@ -8,6 +8,11 @@ namespace slimstep::bindings {
 
 void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
   const auto& [all_groups, state, parts] = lent;
+  std::size_t count = 0;
+  for (const py::handle group : all_groups) count += py::len(group["params"]);
+  params.reserve(count);
+  items.reserve(count);  // The params point into it.
+  Py_ssize_t cursor = 0;
   for (const py::handle entry : all_groups) {
     const auto group = entry.cast<py::dict>();
     // Shards cannot be placed by wrong options.
@@ -16,18 +21,22 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
         *options_.emplace_back(read_options(group, core.defaults, is_strict));
     if (is_strict) detail::check_options(options);
     groups.push_back({group.contains("name") ? std::string(py::str(group["name"])) : "", 0});
-    params.reserve(params.size() + py::len_hint(group["params"]));
     for (const py::handle param : group["params"]) {
       TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()), "parameter ", params.size(),
                        " is not a tensor");
+      TORCH_CHECK(items.size() < count, "the groups changed during a call of the optimizer");
       ++groups.back().size;
       Item& item = items.emplace_back();
       item.param = py::reinterpret_borrow<py::object>(param);
-      item.entries =
-          py::reinterpret_borrow<py::object>(PyDict_GetItemWithError(state.ptr(), param.ptr()));
-      // Hashing a tensor runs Python code, so Ctrl-C can arrive here.
-      if (PyErr_Occurred() != nullptr) throw py::error_already_set();
-      if (item.entries) item.state = read_state(item.entries);
+      // The state is mostly in the parameters' order, which spares a call of the tensor's hash.
+      PyObject *key = nullptr, *entries = nullptr;
+      if (PyDict_Next(state.ptr(), &cursor, &key, &entries) == 0 || key != param.ptr()) {
+        entries = PyDict_GetItemWithError(state.ptr(), param.ptr());
+        // That hash is Python code, so Ctrl-C can arrive here.
+        if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+      }
+      item.entries = py::reinterpret_borrow<py::object>(entries);
+      if (item.entries) read_state(item.entries, item.state);
       item.state.for_each_number([&](auto, std::int64_t value) { item.numbers.push_back(value); });
 
       const at::Tensor& whole = THPVariable_Unpack(param.ptr());

@@ -1,8 +1,6 @@
 // An engine that borrows a Python optimizer's groups and state for the length of each call.
 #pragma once
 
-#include <deque>
-
 #include "csrc/bindings/convert.h"
 #include "csrc/bindings/translated.h"
 #include "csrc/engine/report.h"
@@ -49,7 +47,7 @@ class Loan {
   };
 
   std::vector<detail::Param> params;
-  std::deque<Item> items;  ///< One for each.
+  std::vector<Item> items;  ///< One for each.
   std::vector<detail::GroupOutline> groups;
 
  private:

@@ -64,26 +64,30 @@ bool is_row_major(const at::Tensor& tensor) { return tensor.is_contiguous() && !
 /// A parameter's weights and gradients as the kernels take them: themselves, or row-major copies.
 struct Operands {
   const Param& param;
-  at::Tensor weights, gradients;
+  at::Tensor weights_copy, gradients_copy;
 
-  explicit Operands(const Param& parameter)
-      : param(parameter), weights(param.weights), gradients(param.gradient) {
+  explicit Operands(const Param& parameter) : param(parameter) {
     const at::Tensor& stored = param.format->memory(param.weights);
     // The kernels write through pointers, which autograd would not notice.
-    weights.unsafeGetTensorImpl()->bump_version();
-    if (!stored.is_same(weights)) stored.unsafeGetTensorImpl()->bump_version();
-    if (!is_row_major(stored)) weights = weights.resolve_neg().contiguous();
-    if (!param.accumulated && !is_row_major(gradients)) {
-      gradients = gradients.resolve_neg().contiguous();
+    param.weights.unsafeGetTensorImpl()->bump_version();
+    if (!stored.is_same(param.weights)) stored.unsafeGetTensorImpl()->bump_version();
+    if (!is_row_major(stored)) weights_copy = param.weights.resolve_neg().contiguous();
+    if (!param.accumulated && !is_row_major(param.gradient)) {
+      gradients_copy = param.gradient.resolve_neg().contiguous();
     }
   }
 
+  [[nodiscard]] Matrix matrix(std::int64_t index, float* skipped) const {
+    return {param, index, weights_copy.defined() ? weights_copy : param.weights,
+            gradients_copy.defined() ? gradients_copy : param.gradient, skipped};
+  }
+
   [[nodiscard]] bool has_copies() const {
-    return !weights.is_same(param.weights) || !gradients.is_same(param.gradient);
+    return weights_copy.defined() || gradients_copy.defined();
   }
 
   void write_back() const {
-    if (!weights.is_same(param.weights)) param.weights.copy_(weights);
+    if (weights_copy.defined()) param.weights.copy_(weights_copy);
   }
 };
 
@@ -98,7 +102,7 @@ void plan_matrices(const Operands& operands, float* flags, Bucket& bucket) {
     bucket.make_room(layout.whole().size(), rule.most_scratch(param));
     const std::int64_t index = global - layout.first_matrix;
     if (index < 0 || index >= layout.matrices) continue;
-    const Matrix matrix{param, index, operands.weights, operands.gradients, flags + global};
+    const Matrix matrix = operands.matrix(index, flags + global);
     rule.plan(matrix, bucket);
     if (!rule.decays_on_device) param.format->plan_decay(matrix, nullptr, bucket);
   }

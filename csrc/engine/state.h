@@ -11,9 +11,9 @@ inline constexpr std::int64_t kFormatVersion = 2;
 /// A number that the state does not have.
 inline constexpr std::int64_t kAbsent = -1;
 
-/// So few that a search beats a hash.
-template <class T>
-struct Entries : c10::SmallVector<std::pair<std::string, T>, 8> {
+/// So few that a search beats a hash. The names must last as long as the program.
+template <class T, unsigned kUsual>
+struct Entries : c10::SmallVector<std::pair<std::string_view, T>, kUsual> {
   [[nodiscard]] const T* find(std::string_view name) const {
     for (const auto& entry : *this) {
       if (entry.first == name) return &entry.second;
@@ -32,8 +32,8 @@ struct State {
   std::int64_t skipped = kAbsent, consecutive_skips = kAbsent;
 
   // The rule's own, as its slots list them.
-  Entries<std::int64_t> numbers;
-  Entries<at::Tensor> tensors;
+  Entries<std::int64_t, 11> numbers;
+  Entries<at::Tensor, 5> tensors;
 
   /// Whether the engine has put tensors here that the state's owner does not have yet.
   bool has_new_tensors = false;

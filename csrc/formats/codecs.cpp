@@ -29,6 +29,18 @@ const Codec& stored_codec(const State& state) {
   return kCodecs.front();
 }
 
+kernels::Moments operand_of(const Codec& codec, const at::Tensor& first, const at::Tensor& second,
+                            const at::Tensor& scales, bool by_row, std::int64_t row) {
+  const std::int64_t cols = row == 0 ? 0 : c10::multiply_integers(first.sizes().slice(1));
+  kernels::Moments moments{.first = ops::element(first, row * cols), .format = codec.format};
+  if (second.defined()) moments.second = ops::element(second, row * cols);
+  if (codec.has_scales()) {
+    const kernels::Runs before = kernels::Runs::of(kernels::Shard::whole(row, cols), by_row);
+    moments.scales = ops::element<kernels::MomentScales>(scales, 3 * before.count());
+  }
+  return moments;
+}
+
 }  // namespace
 
 const Codec* codec_with(std::int64_t bits) {
@@ -44,14 +56,12 @@ Moments Moments::in(const State& state) {
 }
 
 kernels::Moments Moments::operand(std::int64_t row) const {
-  const std::int64_t cols = row == 0 ? 0 : c10::multiply_integers(first.sizes().slice(1));
-  kernels::Moments moments{.first = ops::element(first, row * cols), .format = codec->format};
-  if (second.defined()) moments.second = ops::element(second, row * cols);
-  if (codec->has_scales()) {
-    const kernels::Runs before = kernels::Runs::of(kernels::Shard::whole(row, cols), by_row);
-    moments.scales = ops::element<kernels::MomentScales>(scales, 3 * before.count());
-  }
-  return moments;
+  return operand_of(*codec, first, second, scales, by_row, row);
+}
+
+kernels::Moments Moments::operand_in(const State& state, std::int64_t matrix) {
+  return operand_of(stored_codec(state), state.tensor(kFirstMoment), state.tensor(kSecondMoment),
+                    state.tensor(kMomentScales), /*by_row=*/true, matrix);
 }
 
 void Moments::write(const Moments& from, std::int64_t row) const {

@@ -36,6 +36,8 @@ struct Moments {
 
   /// As the kernels take them, from an index of the first dimension at which a block starts.
   [[nodiscard]] kernels::Moments operand(std::int64_t row = 0) const;
+  /// The same for a matrix of a stack, without the cost of holding the tensors.
+  static kernels::Moments operand_in(const State& state, std::int64_t matrix);
 
   /// Overwrites as many rows as `from` has, and rounds to nearest.
   void write(const Moments& from, std::int64_t row = 0) const;

@@ -242,7 +242,7 @@ void list_moment_slots(const Param& param, Slots& slots, bool has_second) {
 }
 
 kernels::Moments moments_of(const Matrix& matrix) {
-  kernels::Moments moments = Moments::in(*matrix.param.state).operand(matrix.index);
+  kernels::Moments moments = Moments::operand_in(*matrix.param.state, matrix.index);
   moments.noise_seed = matrix.noise_seed(Matrix::Noise::Moments);
   return moments;
 }

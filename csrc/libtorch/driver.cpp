@@ -10,12 +10,17 @@ void StoredState::serialize(torch::serialize::OutputArchive& archive) const {
   state.for_each_number([&](std::string_view name, std::int64_t value) {
     archive.write(std::string(name), c10::IValue(value));
   });
-  for (const auto& [name, tensor] : state.tensors) archive.write(name, c10::IValue(tensor));
+  for (const auto& [name, tensor] : state.tensors)
+    archive.write(std::string(name), c10::IValue(tensor));
 }
 
 void StoredState::serialize(torch::serialize::InputArchive& archive) {
   state = {};
-  for (const std::string& name : archive.keys()) {
+  static std::mutex mutex;
+  static std::set<std::string> lasting_names;
+  const std::lock_guard lock(mutex);
+  for (const std::string& key : archive.keys()) {
+    const std::string& name = *lasting_names.insert(key).first;
     c10::IValue value;
     archive.read(name, value);
     if (value.isTensor()) state.tensors.at(name) = value.toTensor();
