@@ -45,7 +45,6 @@ py::dict converted(Core& core, Loan& loan, const py::dict& saved, const Reshape&
     const bool is_sharded = param.layout.placement != nullptr;
     const detail::State state =
         read_state(is_sharded ? to_local(key, entries, detail::cuts_of(param, nullptr)) : entries);
-    detail::check_state(param, state);
     if (state.step == 0) continue;
     const py::dict written;
     write_state(detail::converted_state(param, state), written);

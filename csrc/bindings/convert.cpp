@@ -85,9 +85,9 @@ py::dict write_options(const detail::Options& options) {
   return group;
 }
 
-detail::Role role_named(const std::string& name) {
+std::optional<detail::Role> role_named(const std::string& name) {
   const auto* found = std::find(detail::kRoleNames.begin(), detail::kRoleNames.end(), name);
-  TORCH_CHECK_VALUE(found != detail::kRoleNames.end(), "there is no role '", name, "'");
+  if (found == detail::kRoleNames.end()) return std::nullopt;
   return static_cast<detail::Role>(found - detail::kRoleNames.begin());
 }
 
@@ -97,8 +97,9 @@ void read_state(const py::dict& entries, detail::State& state) {
     const std::string_view name = lasting_name(key.ptr());
     if (std::int64_t* common = state.common_number(name)) {
       *common = to_count(value);
-    } else if (PyLong_Check(value.ptr())) {
-      state.numbers.emplace_back(name, to_count(value));
+    } else if (PyLong_CheckExact(value.ptr())) {
+      if (const auto count = to_count(value); count != detail::kAbsent)
+        state.numbers.emplace_back(name, count);
     } else if (THPVariable_Check(value.ptr())) {
       state.tensors.emplace_back(name, THPVariable_Unpack(value.ptr()));
     }

@@ -17,7 +17,7 @@ std::unique_ptr<detail::Options> read_options(const py::dict& group,
                                               bool is_strict = true);
 py::dict write_options(const detail::Options& options);
 
-detail::Role role_named(const std::string& name);
+std::optional<detail::Role> role_named(const std::string& name);
 
 void read_state(const py::dict& entries, detail::State& state);
 inline detail::State read_state(const py::dict& entries) {

@@ -63,7 +63,7 @@ void Loan::give_back(const py::dict& state) {
     if (!item.state.exists()) continue;
     py::dict entries = item.entries ? py::dict(item.entries) : py::dict();
     if (item.state.has_new_tensors) {
-      entries.clear();
+      for (const auto name : item.state.outdated) entries.attr("pop")(name, py::none());
       write_state(item.state, entries);
     } else {
       // Writing all would be most of the cost with many small tensors.

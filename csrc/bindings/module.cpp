@@ -147,7 +147,8 @@ void bind_roles(py::module_& module) {
                  }));
   module.def("options_of", [](const Text& role, std::optional<std::int64_t> state_bits) {
     py::dict options;
-    for (const auto& [name, value] : detail::options_of(role_named(role), state_bits))
+    for (const auto& [name, value] :
+         detail::options_of(role_named(role).value_or(detail::Role::Matrices), state_bits))
       options[py::str(name)] = to_python(value);
     return options;
   });

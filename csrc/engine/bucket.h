@@ -43,8 +43,8 @@ class Bucket {
   template <class Totals>
   void sum(int stage, const Layout& layout, Ranks over, Totals* totals) {
     if (!is_sharded) return;
-    const at::Tensor values =
-        workspace.view(totals, {sizeof(Totals) / sizeof(double)}, at::kDouble);
+    constexpr std::int64_t kBytes = sizeof(Totals);
+    const at::Tensor values = workspace.view(totals, {kBytes / 8}, at::kDouble);
     stages_.at(stage).sums.push_back(layout.partial(values, over));
   }
 

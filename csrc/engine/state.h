@@ -37,6 +37,8 @@ struct State {
 
   /// Whether the engine has put tensors here that the state's owner does not have yet.
   bool has_new_tensors = false;
+  /// The entries of an earlier format, which the owner must remove. It may have others of its own.
+  std::vector<std::string_view> outdated;
 
   [[nodiscard]] bool exists() const { return step != kAbsent || !tensors.empty(); }
 

@@ -147,6 +147,13 @@ State converted_state(const Param& param, const State& saved) {
     if (state.tensor(slot.name).defined()) continue;
     state.tensors.at(slot.name) = taken_over(param, saved, slot);
   }
+  const Slots before = slots_of(param, &saved);
+  for (const Slot& slot : before.tensors) {
+    if (state.tensors.find(slot.name) == nullptr) state.outdated.push_back(slot.name);
+  }
+  for (const NumberSlot& slot : before.numbers) {
+    if (state.numbers.find(slot.name) == nullptr) state.outdated.push_back(slot.name);
+  }
   return state;
 }
 

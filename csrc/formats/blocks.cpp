@@ -11,6 +11,7 @@ namespace slimstep::detail {
 namespace {
 
 constexpr std::int64_t kScaleBytes = sizeof(kernels::MomentScales);
+constexpr std::int64_t kManyRows = 1 << 17;
 constexpr std::int64_t kCutDigits = 1'000'000;
 
 std::int64_t columns(at::IntArrayRef sizes) { return c10::multiply_integers(sizes.slice(1)); }
@@ -52,9 +53,21 @@ at::DimVector Blocks::scale_sizes() const {
 }
 
 at::DimVector Blocks::table_sizes() const {
-  // A row has room for its own blocks. To be cut, it has twice that, in bytes that divide evenly.
-  const std::int64_t blocks = kernels::ceil_div(columns(sizes), kernels::kRunLength);
-  return {sizes[0], kScaleBytes * (has_cut_columns ? 4 * kernels::ceil_div(blocks, 2) : blocks)};
+  const std::int64_t cols = columns(sizes);
+  // Twice a row's share of the scales leaves room for any shard of half a block.
+  std::int64_t width = kernels::ceil_div(2 * kScaleBytes * cols, kernels::kRunLength);
+  // Among so many rows, shards are long. Among fewer, a shard may be one row, with a block of its
+  // own.
+  if (sizes[0] < kManyRows) {
+    width = has_cut_columns ? std::max(width, kScaleBytes)
+                            : kScaleBytes * kernels::ceil_div(cols, kernels::kRunLength);
+  }
+  // Columns must divide evenly, or the last part is short. No width is 3, as that of bare scales
+  // is.
+  const std::int64_t unit = !has_cut_columns ? std::min<std::int64_t>(width, 2)
+                            : cols > 64      ? 48
+                                             : 8;
+  return {sizes[0], width == 0 ? 0 : unit * kernels::ceil_div(width, unit)};
 }
 
 Block Blocks::table_part() const {

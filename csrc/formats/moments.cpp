@@ -54,9 +54,11 @@ Blocks blocks_of(const Param& param) {
   return blocks;
 }
 
-/// Scales are a checkpoint's table, or else lie as the kernels take them: in threes.
+/// Scales are a checkpoint's table, or else lie as the kernels take them: in threes of floats.
+/// A wrapper may have cast either.
 bool is_table(const at::Tensor& scales) {
-  return !scales.defined() || scales.dim() < 2 || scales.size(-1) != 3;
+  return !scales.defined() || !scales.is_floating_point() || scales.dim() < 2 ||
+         scales.size(-1) != 3;
 }
 
 Blocks saved_blocks(const Param& param, const State& saved) {
@@ -69,17 +71,24 @@ Blocks saved_blocks(const Param& param, const State& saved) {
   return own.with_cuts(number);
 }
 
-/// torch.distributed.checkpoint casts what it loads to the type that it is offered, and codes that
-/// arrive so have lost their scales. Those of version 1 show by their largest ones.
-void refuse_cast_codes(const Param& param, const State& saved) {
+/// torch.distributed.checkpoint casts what it loads to the type that it is offered: codes to
+/// floats, which lose their scales, or floats to codes. Codes of version 1 show by their largest
+/// ones.
+void refuse_cast_moments(const Param& param, const State& saved, const Codec& codec) {
   const at::Tensor& first = saved.tensor(kFirstMoment);
-  const auto [least, most] = at::aminmax(first.numel() > 0 ? first : first.new_zeros({}));
-  TORCH_CHECK_VALUE(saved.version < 2 && (least.neg().maximum(most).item<double>() != 127 ||
-                                          first.frac().any().item<bool>()),
-                    "the state of ", param.describe(),
-                    " holds 8-bit codes without their scales. "
-                    "With torch.distributed.checkpoint, load into an optimizer that has the saved "
-                    "state_bits and min_8bit_size, and give its state_dict() to this one");
+  bool is_cast = saved.version != kAbsent && saved.version != codec.version;
+  if (codec.has_scales()) {
+    is_cast = is_cast && saved.number("codec") != kAbsent;
+  } else if (!is_cast && first.numel() > 0) {
+    const auto [least, most] = at::aminmax(first);
+    is_cast = least.neg().maximum(most).item<double>() == 127 && !first.frac().any().item<bool>();
+  }
+  TORCH_CHECK_VALUE(
+      !is_cast, "the state of ", param.describe(), " holds ",
+      codec.has_scales() ? "floats cast to 8-bit codes" : "8-bit codes without their scales",
+      ". With torch.distributed.checkpoint, load into an optimizer that has the saved "
+      "state_bits and min_8bit_size (for slimstep 0.1.0, state_bits=32), and give its "
+      "state_dict() to this one");
 }
 
 /// In bands of rows, so that moments are never all in fp32.
@@ -132,7 +141,7 @@ void recode(const Param& param, const State& saved, Moments from, Moments to) {
 
 void load_moments(const Param& param, const State& saved, State& state) {
   Moments from = Moments::in(saved);
-  if (!from.codec->has_scales()) refuse_cast_codes(param, saved);
+  refuse_cast_moments(param, saved, *from.codec);
   const Blocks blocks = blocks_of(param);
   const bool is_same = from.codec == &codec_of(param) &&
                        (!from.codec->has_scales() ||
@@ -183,11 +192,7 @@ void store_moments(const Param& param, State& stored) {
 
 void check_table(const Param& param) {
   if (!codec_of(param).has_scales()) return;
-  const Blocks blocks = blocks_of(param);
-  if (std::all_of(blocks.cuts.begin(), blocks.cuts.end(),
-                  [](const Cut& cut) { return cut.dim == 0; }))
-    return;
-  for (const Blocks& shard : blocks.all_shards()) {
+  for (const Blocks& shard : blocks_of(param).all_shards()) {
     TORCH_CHECK_VALUE(shard.fits_table(), param.describe(), " has shards as small as ",
                       at::IntArrayRef(shard.shard().sizes),
                       ", whose 8-bit state could not be saved. Give its group state_bits=16, or "

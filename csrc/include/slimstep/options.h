@@ -72,13 +72,13 @@ class Options : public torch::optim::OptimizerOptions {
 };
 
 /// A chaining setter and two getters, as torch's own options have.
-#define SLIMSTEP_OPTION(set, name)                                                \
-  Self& name(const decltype(set.name)& value) {                                   \
-    this->set.name = value;                                                       \
-    return static_cast<Self&>(*this);                                             \
-  }                                                                               \
-  [[nodiscard]] const decltype(set.name)& name() const { return this->set.name; } \
-  decltype(set.name)& name() { return this->set.name; }
+#define SLIMSTEP_OPTION(set, name)                                                           \
+  Self& name(const decltype(decltype(set)::name)& value) {                                   \
+    this->set.name = value;                                                                  \
+    return static_cast<Self&>(*this);                                                        \
+  }                                                                                          \
+  [[nodiscard]] const decltype(decltype(set)::name)& name() const { return this->set.name; } \
+  decltype(decltype(set)::name)& name() { return this->set.name; }
 
 template <class Self>
 class CommonOptions : public Options {

@@ -11,7 +11,7 @@ from slimstep import _torch_compat as compat
 from slimstep._native import _C
 from slimstep._optim import foreign_keys, grouping, loading, resharding
 from slimstep._optim.backward import BackwardHandle, checked_norm, checked_steps
-from slimstep._optim.parts import Lent, LocalParts
+from slimstep._optim.parts import Lent, LocalParts, dtensors_in
 from slimstep._optim.plain import make_plain
 from slimstep._optim.swaps import Original
 
@@ -65,7 +65,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_skip_counts()
-        return super().__getstate__()
+        pickled = super().__getstate__()
+        if not dtensors_in(self.param_groups):
+            # As a state dict has it, since torch.save refuses to see one memory as two types.
+            stepped = [
+                group | {"params": list(filter(self.state.get, group["params"]))}
+                for group in self.param_groups
+            ]
+            stored = self._core.stored((stepped, self.state, {}), resharding.to_dtensors)
+            pickled["state"] = defaultdict(dict, self.state | stored)
+        return pickled
 
     def _check_keys(self, group: dict[str, Any]) -> None:
         foreign_keys.refuse_unsupported(group)

@@ -52,8 +52,8 @@ def matched(
 def _with_original_keys(
     state: dict[Any, dict[str, Any]], keys: set[Any]
 ) -> dict[Any, dict[str, Any]]:
-    """Given a bare `state_dict()`, it loads tensors in place but puts numbers under `str(key)`."""
-    originals = {str(key): key for key in keys & state.keys()}
+    """Given a bare `state_dict()`, torch.distributed.checkpoint puts entries under `str(key)`."""
+    originals = {str(key): key for key in keys}
     merged: dict[Any, dict[str, Any]] = {}
     for key, entries in state.items():
         merged.setdefault(originals.get(str(key), key), {}).update(entries)

@@ -171,19 +171,19 @@ class SCSAdamW:
 
     def __post_init__(self) -> None:
         self.weight = self.weight.detach().to("cpu", torch.float64, copy=True)
-        self.direction = self.exp_avg_sq = torch.zeros_like(self.weight)
+        self.exp_avg = self.exp_avg_sq = torch.zeros_like(self.weight)
         self.lambdas: list[float] = []
 
     def step(self, grad: Tensor) -> None:
         grad = grad.to("cpu", torch.float64)
-        distance = (self.direction - grad).square().sum()
+        distance = (self.exp_avg - grad).square().sum()
         share = 0.0
         if self.lambdas and distance > 0:
-            shortest = (grad.square().sum() - (self.direction * grad).sum()) / distance
+            shortest = (grad.square().sum() - (self.exp_avg * grad).sum()) / distance
             share = shortest.clamp(0, self.max_lambda).item()
         self.lambdas.append(share)
-        self.direction = share * self.direction + (1 - share) * grad
+        self.exp_avg = share * self.exp_avg + (1 - share) * grad
         self.exp_avg_sq = self.beta2 * self.exp_avg_sq + (1 - self.beta2) * grad**2
         corrected = self.exp_avg_sq / (1 - self.beta2 ** len(self.lambdas))
         self.weight *= 1 - self.lr * self.weight_decay
-        self.weight -= self.lr * self.direction / (corrected.sqrt() + self.eps)
+        self.weight -= self.lr * self.exp_avg / (corrected.sqrt() + self.eps)

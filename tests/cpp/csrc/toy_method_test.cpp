@@ -35,6 +35,10 @@ struct ToyRule : detail::Rule {
         {"row_squares", {param.layout.shard.rows}, at::kFloat, /*dims=*/{0}, /*initial=*/1});
   }
 
+  [[nodiscard]] std::int64_t most_scratch(const detail::Param& param) const override {
+    return 4 * param.layout.shard.global_rows;
+  }
+
   void plan(const detail::Matrix& matrix, detail::Bucket& bucket) const override {
     const detail::Layout& layout = matrix.param.layout;
     const auto& options = matrix.param.options_as<ToyOptions>();
@@ -46,10 +50,13 @@ struct ToyRule : detail::Rule {
                 .squared_norms = scales,
                 .skipped = matrix.skipped});
     bucket.sum(kNorms, layout, detail::kOtherColumns, scales, rows);
+    bucket.sum(kNorms, layout, detail::kOtherParts, matrix.skipped, 1);
     bucket.call(kScales, [matrix, scales, rows, &options, &bucket] {
       const at::Tensor norms = bucket.workspace.view(scales, {rows});
-      norms.copy_(
-          matrix.param.state->tensor("row_squares").lerp_(norms, 1 - options.memory()).rsqrt());
+      const at::Tensor& squares = matrix.param.state->tensor("row_squares");
+      const at::Tensor is_taken = bucket.workspace.view(matrix.skipped, {1}).eq(0);
+      squares.copy_(squares.lerp(norms, 1 - options.memory()).where(is_taken, squares));
+      norms.copy_(squares.rsqrt());
     });
     bucket.add(kUpdate, &kernels::Backend::update,
                {.weights = matrix.weights(),
@@ -75,7 +82,11 @@ TEST_P(OptimizerTest, a_toy_method_follows_its_rule_whole_and_sharded) {
   Toy toy(Tensors{weights}, options);
   at::Tensor expected = start.clone();
   at::Tensor squares = at::ones({21, 1}, on_target());
-  Tensors gradients;
+  const Quiet quiet;
+  Tensors gradients{noise({21, 13}, 9).to(on_target())};
+  gradients[0][0][0].fill_(NAN);
+  weights.mutable_grad() = gradients[0];
+  toy.step();
   for (int step = 1; step <= 3; ++step) {
     weights.mutable_grad() = gradients.emplace_back(noise({21, 13}, step).to(on_target()));
     toy.step();

@@ -1,17 +1,29 @@
 """8-bit state in a state dict: codes, and a table of scales whose shape no sharding changes."""
 
 import copy
+import io
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 
-from helpers import METHODS, assert_identical, build, make_model, make_params, run, state_tensors
+from helpers import (
+    METHODS,
+    assert_identical,
+    build,
+    make_model,
+    make_params,
+    params_of,
+    run,
+    state_tensors,
+    weights,
+)
 from slimstep.cli.bench.allocations import Meter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -78,3 +90,59 @@ def test_damaged_numbers_are_refused(key, value):
     saved["state"][1][key] = value
     with pytest.raises(ValueError, match=key):
         opt.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("shape", "most"),
+    [((512, 4096), 0.05), ((512, 8), 1), ((2**17, 16), 0.25), ((2**17,), 0.5)],
+    ids=str,
+)
+def test_the_table_beside_the_codes(shape, most):
+    (saved,) = run(build("adamw8", make_params([shape])), 1).state_dict()["state"].values()
+    assert saved["moment_scales"].nbytes <= most * 2 * saved["exp_avg"].nbytes
+
+
+def test_saving_and_converting_leave_other_codes_entries_alone():
+    opt = stepped("adamw8")
+    entries = opt.state[params_of(opt)[0]]
+    others = {"slow": torch.ones(3), "seen": True, "share": 0.5, "id": 2**70, "log": [1]}
+    entries.update(others)
+    opt.state_dict()
+    run(opt, 3, start=2).param_groups[0]["state_bits"] = 32
+    run(opt, 4, start=3)
+    assert all(entries[key] is value for key, value in others.items())
+    assert not entries.keys() & {"moment_scales", "codec", "block_cuts", "blocks_by_row"}
+
+
+def test_the_optimizer_and_its_state_dict_can_be_saved_together():
+    opt, file = stepped("adamw8"), io.BytesIO()
+    torch.save([opt, opt.state_dict()], file)
+    twin, _ = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_identical(*(weights(run(it, 4, start=2)) for it in (twin, opt)))
+
+
+def test_floats_that_a_partial_load_has_cast_to_codes_are_refused(tmp_path):
+    model = make_model()
+    wide, narrow = (METHODS["adamw"](model, state_bits=it, min_8bit_size=0) for it in (32, 8))
+    dcp.save(get_optimizer_state_dict(model, run(wide, 2)), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(model, run(narrow, 1))
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.raises(ValueError, match="floats cast to 8-bit codes"):
+        set_optimizer_state_dict(model, narrow, state)
+
+
+def test_a_folder_of_a_bare_state_dict_loads_as_a_file(tmp_path):
+    opt, twin = stepped("adamw8"), stepped("adamw8")
+    dcp.save(opt.state_dict(), checkpoint_id=tmp_path / "folder")
+    dcp_to_torch_save(tmp_path / "folder", tmp_path / "file")
+    twin.state.clear()
+    twin.load_state_dict(torch.load(tmp_path / "file"))
+    assert_identical(*(weights(run(it, 4, start=2)) for it in (twin, opt)))
+
+
+def test_an_entry_without_a_step_cannot_stop_a_load():
+    first, second = (build("sketch8", make_params([(9, 8), it])) for it in [(8, 8), (7, 7)])
+    params_of(first)[0].grad = torch.ones(9, 8)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert list(second.state) == params_of(second)[:1]

@@ -95,7 +95,7 @@ def test_torchs_other_optimizers_are_refused(other):
 def test_state_that_belongs_to_no_parameter_is_refused():
     opt = run(build("mini", make_params()), 1)
     checkpoint = opt.state_dict()
-    checkpoint["state"] = {str(index): state for index, state in checkpoint["state"].items()}
+    checkpoint["state"] = {f"layer.{index}": state for index, state in checkpoint["state"].items()}
     with pytest.raises(ValueError, match="none of its groups"):
         opt.load_state_dict(checkpoint)
     assert opt.state

@@ -55,6 +55,8 @@ class Method:
     # What both take, and what only the optimizer does.
     options: dict[str, Any]
     projection: dict[str, Any] = field(default_factory=dict)
+    # What a NaN in the last element holds still: all of the matrix, if the rule needs a reduction.
+    skipped: Any = ...
 
     @property
     def has_dense_products(self) -> bool:
@@ -72,7 +74,7 @@ def _apollo(options: dict[str, Any], proj: str, rank: int) -> Method:
 
 
 METHODS = {
-    "adamw": Method(slimstep.AdamW, reference.AdamW, _ADAM),
+    "adamw": Method(slimstep.AdamW, reference.AdamW, _ADAM, skipped=(-1, -1)),
     "scs-adamw": Method(
         slimstep.SCSAdamW, reference.SCSAdamW, _COMMON | {"beta2": 0.9, "eps": 0.3}
     ),
@@ -157,15 +159,14 @@ def _compare_and_adopt_moments(
     is_transposed = "rank" in state and (
         reference.side(state["rows"], state["cols"], rule.proj_type) == "left"
     )
-    first = "direction" if isinstance(rule, reference.SCSAdamW) else "exp_avg"
-    for key, attribute in (("exp_avg", first), ("exp_avg_sq", "exp_avg_sq")):
+    for key in ("exp_avg", "exp_avg_sq"):
         if key not in state:
             continue
-        expected, actual = getattr(rule, attribute), reference.exact_moment(state, key)
+        expected, actual = getattr(rule, key), reference.exact_moment(state, key)
         actual = (actual.mT if is_transposed else actual).reshape(expected.shape)
         allowed = rounding(expected, state[key]) + tolerance * expected.abs().max()
         compare(f"{key} of {where}", actual, expected, allowed)
-        setattr(rule, attribute, actual)
+        setattr(rule, key, actual)
 
 
 def _skip_a_nan(method: Method, device: torch.device) -> None:
@@ -177,8 +178,8 @@ def _skip_a_nan(method: Method, device: torch.device) -> None:
     optimizer.param_groups[0]["weight_decay"] = 0.0
     optimizer.step()
     for param, start in zip(params, starts, strict=True):
-        # AdamW skips the element, and a method that needs a reduction the matrix.
-        skipped = (-1, -1) if method.optimizer is slimstep.AdamW else ...
-        compare(f"the skipped weight of {label(param)}", param[skipped], start[skipped])
+        compare(
+            f"the skipped weight of {label(param)}", param[method.skipped], start[method.skipped]
+        )
     count = torch.tensor(optimizer.skipped_updates)
     compare("the count of skipped updates", count, torch.tensor(len(params)))

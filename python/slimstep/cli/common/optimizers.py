@@ -1,4 +1,4 @@
-"""Our optimizers by their command-line names. A new row appears in every command."""
+"""Our optimizers by their command-line names. A new row appears in train, plan and bench."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -47,7 +47,7 @@ def test_follows_one_process(mesh, method):
 
 def test_shards_whose_8bit_state_could_not_be_saved_are_refused_at_the_first_step():
     mesh = init_device_mesh("cpu", (8,))
-    opt, _, _ = sharded_and_plain("adamw8", [(2, 40), (1, 40)], mesh, [Shard(1)], min_8bit_size=0)
+    opt, _, _ = sharded_and_plain("adamw8", [(6, 40), (1, 40)], mesh, [Shard(1)], min_8bit_size=0)
     with pytest.raises(
         ValueError, match=r"parameter 1 has shards as small as \[1, 5\].*state_bits"
     ):
