@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimize
 
 import released_runs as runs
 from helpers import change_error
+from slimstep.cli.train.shard_files import _Reader
 
 RELEASE = Path(__file__).parents[2] / "released" / "0.1.0"
 NEXT = RELEASE.with_name("0.2.0")
@@ -49,7 +50,8 @@ def test_a_distributed_checkpoint_goes_on_by_the_changelogs_step(name):
     model.load_state_dict(saved["model"])
     wide = runs.OPTIMIZERS[name][1](model, state_bits=32)
     state = {"optimizer": get_state_dict(model, wide)[1]}
-    dcp.load(state, checkpoint_id=RELEASE / "distributed" / name)
+    # An older torch's own reader cannot open the index that a newer one wrote.
+    dcp.load(state, storage_reader=_Reader(RELEASE / "distributed" / name))
     set_optimizer_state_dict(model, wide, state["optimizer"])
     opt.load_state_dict(wide.state_dict())
     assert error_after_later_steps(model, opt, saved["later"]) < (ROUNDED if "8" in name else EXACT)
