@@ -58,15 +58,15 @@ at::DimVector Blocks::table_sizes() const {
   std::int64_t width = kernels::ceil_div(2 * kScaleBytes * cols, kernels::kRunLength);
   // Among so many rows, shards are long. Among fewer, a shard may be one row, with a block of its
   // own.
-  if (sizes[0] < kManyRows) {
+  if (sizes[0] < kManyRows || by_row) {
     width = has_cut_columns ? std::max(width, kScaleBytes)
                             : kScaleBytes * kernels::ceil_div(cols, kernels::kRunLength);
   }
   // Columns must divide evenly, or the last part is short. No width is 3, as that of bare scales
   // is.
-  const std::int64_t unit = !has_cut_columns ? std::min<std::int64_t>(width, 2)
-                            : cols > 64      ? 48
-                                             : 8;
+  const std::int64_t unit = !has_cut_columns      ? std::min<std::int64_t>(width, 2)
+                            : cols > 64 || by_row ? 48
+                                                  : 8;
   return {sizes[0], width == 0 ? 0 : unit * kernels::ceil_div(width, unit)};
 }
 

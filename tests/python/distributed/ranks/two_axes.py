@@ -85,7 +85,7 @@ def moments(opt, param):
 @pytest.mark.parametrize("method", ["adamw8", "sketch8"])
 def test_8bit_state_keeps_its_values_under_any_other_cut(mesh, method, before):
     def pair(placements, bits):
-        shapes = [(37, 301), (530, 27), (3, 41, 90)]
+        shapes = [(37, 301), (530, 27), (3, 41, 90), (5, 12, 11)]
         options = {"min_8bit_size": 0} | ({"stacked": True} if method == "sketch8" else {})
         runs = sharded_and_plain(method[:-1], shapes, mesh, placements, state_bits=bits, **options)
         return runs[:2]
