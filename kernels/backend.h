@@ -6,6 +6,7 @@
 
 #include "kernels/jobs.h"
 #include "kernels/mask_jobs.h"
+#include "kernels/slim_job.h"
 
 namespace slimstep::kernels {
 
@@ -37,6 +38,7 @@ struct Backend {
   Kernel<UpdateJob> update;
   Kernel<AdamWJob> adamw;
   Kernel<AdafactorJob> adafactor;
+  Kernel<SlimJob> slim;
   Kernel<RecodeJob> recode;
   Kernel<DecodeJob> decode;
   Kernel<DequantizeJob> dequantize;
@@ -50,7 +52,7 @@ struct Backend {
 // clang-format off
 #define SLIMSTEP_FOR_EACH_KERNEL(X)                                                         \
   X(generate) X(reduce) X(sketch) X(moments) X(scales) X(update) X(adamw) X(adafactor)      \
-  X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
+  X(slim) X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
 // clang-format on
 
 /// Every instruction set that this processor runs, slowest first.

@@ -60,6 +60,13 @@ struct Input {
   Dtype dtype = Dtype::F32;
 };
 
+/// What the gradient counts as multiplied by. The kernels fold it into their scalars.
+struct Clip {
+  const float* factor = nullptr;  ///< In the device's memory, or null for 1. NaN cancels the step.
+
+  [[nodiscard]] SLIMSTEP_HOST_DEVICE float value() const { return factor != nullptr ? *factor : 1; }
+};
+
 /// A value is code·scale + offset.
 struct AffineRange {
   float scale, offset;
@@ -94,6 +101,11 @@ struct AdamScalars {
   float beta1 = 0, one_minus_beta1 = 1;
   float beta2 = 0, one_minus_beta2 = 1;
   float eps = 0;
+
+  [[nodiscard]] SLIMSTEP_HOST_DEVICE AdamScalars clipped(Clip clip) const {
+    const float factor = clip.value();
+    return {beta1, one_minus_beta1 * factor, beta2, one_minus_beta2 * factor * factor, eps};
+  }
 };
 
 /// W −= shrink·W + size·direction, which covers decay both before and after the update.
@@ -135,7 +147,8 @@ struct ReduceJob {
 /// otherwise N itself in R's place. Does nothing if `*skipped`.
 struct MomentsJob {
   float* values = nullptr;
-  Shard shard;  ///< channels × rank
+  Clip clip = {};  ///< The norms of R are those before it.
+  Shard shard;     ///< channels × rank
   Moments moments;
   AdamScalars adam;
   float* input_norms = nullptr;  ///< Squared, per channel. Both or neither.
@@ -154,6 +167,7 @@ struct ScalesJob {
   const float* input_norms = nullptr;
   const float* direction_norms = nullptr;
   const float* gradient_norms = nullptr;
+  Clip clip = {};
   NormTotals* totals = nullptr;
   float* scales = nullptr;
   float* update_norm = nullptr;  ///< The limiter's memory; negative until it is set.
@@ -187,6 +201,7 @@ struct UpdateJob {
 struct AdamWJob {
   Weights weights;
   Input gradient;
+  Clip clip = {};
   Shard shard;
   Moments moments;
   AdamScalars adam;
@@ -196,11 +211,12 @@ struct AdamWJob {
   const float* beta1_from = nullptr;
 
   [[nodiscard]] SLIMSTEP_HOST_DEVICE bool is_cancelled() const {
-    return beta1_from != nullptr && *skipped != 0;
+    return (beta1_from != nullptr && *skipped != 0) || !(clip.value() >= 0);
   }
   [[nodiscard]] SLIMSTEP_HOST_DEVICE AdamScalars scalars() const {
-    if (beta1_from == nullptr) return adam;
-    return {*beta1_from, 1 - *beta1_from, adam.beta2, adam.one_minus_beta2, adam.eps};
+    if (beta1_from == nullptr) return adam.clipped(clip);
+    return AdamScalars{*beta1_from, 1 - *beta1_from, adam.beta2, adam.one_minus_beta2, adam.eps}
+        .clipped(clip);
   }
 };
 
@@ -212,6 +228,7 @@ struct ConjugateTotals {
 /// The λ for which λ·D + (1 − λ)·G is shortest, with D the first moment.
 struct ConjugateJob {
   Input gradient;
+  Clip clip = {};
   Shard shard;
   Moments moments;            ///< Without a second.
   bool runs_by_row = false;   ///< As they are for int8 weights.
@@ -230,6 +247,7 @@ enum class AdafactorStage : std::uint8_t { All, Factors, Norm, StepSize, Apply }
 /// An Adafactor step on X, a batch of matrices one above the other. Does nothing if `*skipped`.
 struct AdafactorJob {
   Input input;
+  Clip clip = {};
   Shard shard;
   std::int64_t batch_rows = 1;
   float* row_moments = nullptr;

@@ -14,6 +14,7 @@ void scales(std::span<const ScalesJob> jobs, const Queue& queue);
 void update(std::span<const UpdateJob> jobs, const Queue& queue);
 void adamw(std::span<const AdamWJob> jobs, const Queue& queue);
 void adafactor(std::span<const AdafactorJob> jobs, const Queue& queue);
+void slim(std::span<const SlimJob> jobs, const Queue& queue);
 void decode(std::span<const DecodeJob> jobs, const Queue& queue);
 void dequantize(std::span<const DequantizeJob> jobs, const Queue& queue);
 void recode(std::span<const RecodeJob> jobs, const Queue& queue);

@@ -90,10 +90,10 @@ void bind_checkpoints(py::module_& module, py::class_<Core>& core) {
              options->rule().repair_loaded(*options);
              return py::dict(write_options(*options).attr("items")() - before.attr("items")());
            }))
-      .def("storage_options", [](Core& self) {
+      .def("options_that_survive_loading", [](Core& self) {
         std::vector<std::string> names;
         for (const detail::Option& option : detail::list_of(self.defaults)) {
-          if (option.is_storage) names.emplace_back(option.name);
+          if (option.survives_loading) names.emplace_back(option.name);
         }
         return names;
       });

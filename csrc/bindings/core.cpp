@@ -17,8 +17,9 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
     const auto group = entry.cast<py::dict>();
     // Shards cannot be placed by wrong options.
     const bool is_strict = checks_options || !parts.empty();
-    const detail::Options& options =
+    detail::Options& options =
         *options_.emplace_back(read_options(group, core.defaults, is_strict));
+    if (!options.common.max_grad_norm) options.common.max_grad_norm = core.max_grad_norm;
     if (is_strict) detail::check_options(options);
     groups.push_back({group.contains("name") ? std::string(py::str(group["name"])) : "", 0});
     for (const py::handle param : group["params"]) {

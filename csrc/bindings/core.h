@@ -9,6 +9,8 @@ namespace slimstep::bindings {
 
 struct Core {
   const detail::Options& defaults;
+  /// For groups that have none. As a key of theirs, it would be missed in older checkpoints.
+  std::optional<double> max_grad_norm = std::nullopt;
   detail::Engine engine = {};
 };
 

@@ -68,7 +68,6 @@ void bind_backward_mode(py::class_<Core>& core) {
            }))
       .def("discard_window",
            translated<Core&>([](Core& self) { self.engine.backward.drop_window({}); }))
-      .def("grad_norm", [](Core& self) { return self.engine.backward.last_norm(); })
       .def("last_finite_grad_norm", [](Core& self) {
         const at::Tensor& norm = self.engine.backward.finite_norm;
         return norm.defined() ? norm.item<double>() : 0;
@@ -182,6 +181,12 @@ void bind_core(py::module_& module) {
       .def("memory_report", borrowing([](Core& self, Loan& loan) {
              return detail::memory_report(self.engine, loan.params, loan.groups);
            }))
+      .def_readwrite("max_grad_norm", &Core::max_grad_norm)
+      .def("grad_norm", [](Core& self) { return self.engine.last_grad_norm(); })
+      .def("sum_norm_with",
+           [](Core& self, const std::function<void(const at::Tensor&)>& sum) {
+             self.engine.sum_with_others = sum;
+           })
       .def("are_skips_counted", [](Core& self) { return self.engine.skips.is_settled(); })
       .def("skipped_updates", borrowing([](Core& self, Loan& loan) {
              return self.engine.skipped_updates(loan.params);

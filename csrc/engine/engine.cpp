@@ -1,57 +1,15 @@
 #include "csrc/engine/engine.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "csrc/engine/clipping/norms.h"
 #include "csrc/ops/self_check.h"
 
 namespace slimstep::detail {
 namespace {
-
-void check_gradient(const Param& param) {
-  const at::Tensor& weights = param.weights;
-  const at::Tensor& gradient = param.gradient;
-  auto describe = [&] { return "the gradient of " + param.describe(); };
-  ops::check_supported(gradient, describe);
-  TORCH_CHECK_VALUE(gradient.sizes() == weights.sizes(), describe(), " has shape ",
-                    gradient.sizes(), ", but the parameter has ", weights.sizes());
-  TORCH_CHECK_VALUE(gradient.device() == weights.device(), describe(), " is on ", gradient.device(),
-                    ", but the parameter is on ", weights.device());
-}
-
-/// Some cuts of a tensor with more than two dimensions are no block of the matrix that it is seen
-/// as.
-void check_cuts(const Param& param) {
-  const Placement& placement = *param.layout.placement;
-  const std::int64_t dims = param.weights.dim();
-  if (dims <= 2 || param.layout.is_stack) return;
-  for (std::int64_t dim = 1; dim < dims; ++dim) {
-    TORCH_CHECK_VALUE(placement.parts(dim) == 1 || param.rule().follows_cut(param, dim),
-                      param.describe(), " of shape ", at::IntArrayRef(placement.sizes),
-                      " is sharded along dimension ", dim, ", which ", param.rule().name,
-                      " cannot work with. Shard it along dimension 0 or, if it is a stack of "
-                      "matrices, give it a rank and stacked=True");
-  }
-}
-
-void check_step_inputs(const Param& param) {
-  const at::Tensor& weights = param.weights;
-  const at::Tensor& stored = param.format->memory(weights);
-  auto describe = [&] { return param.describe(); };
-  ops::check_device_and_type(weights, describe);
-  ops::check_plain(stored, describe);
-  if (param.gradient.defined()) check_gradient(param);
-  param.rule().check_for_step(*param.options, /*is_first=*/param.state->step <= 0);
-  if (param.layout.placement != nullptr) check_cuts(param);
-  TORCH_CHECK_VALUE(
-      stored.is_contiguous() || at::has_internal_overlap(stored) != at::MemOverlap::Yes, describe(),
-      " is an expanded view, whose elements share memory; clone it");
-  TORCH_CHECK_VALUE(!weights.is_inference() && !stored.is_inference(), describe(),
-                    " was made under inference mode, so it cannot be trained");
-}
 
 /// A step records no graph, and its products keep their types.
 struct StepScope {
@@ -92,19 +50,17 @@ struct Operands {
 };
 
 /// `flags` has one for each matrix of the whole parameter.
-void plan_matrices(const Operands& operands, float* flags, Bucket& bucket) {
+template <class Plan>
+void plan_matrices(const Operands& operands, float* flags, Bucket& bucket, Plan plan) {
   const Param& param = operands.param;
   const Layout& layout = param.layout;
-  const Rule& rule = param.rule();
-  ++param.state->step;
+  // Larger buckets share out better between threads.
+  const std::int64_t elements = layout.whole().size() / (param.rule().reads_once ? 32 : 1);
   for (std::int64_t global = 0; global < layout.global_matrices; ++global) {
     // For other ranks' matrices too, so that buckets end at the same places on all.
-    bucket.make_room(layout.whole().size(), rule.most_scratch(param));
+    bucket.make_room(elements, param.rule().most_scratch(param));
     const std::int64_t index = global - layout.first_matrix;
-    if (index < 0 || index >= layout.matrices) continue;
-    const Matrix matrix = operands.matrix(index, flags + global);
-    rule.plan(matrix, bucket);
-    if (!rule.decays_on_device) param.format->plan_decay(matrix, nullptr, bucket);
+    if (index >= 0 && index < layout.matrices) plan(operands.matrix(index, flags + global));
   }
 }
 
@@ -112,9 +68,21 @@ void plan_matrices(const Operands& operands, float* flags, Bucket& bucket) {
 
 void Engine::step(Params all) {
   if (backward.ticket() != 0) return backward.step(all);
+  const std::optional<double> max_norm = max_grad_norm_of(all);
   const std::vector<Param*> params = prepare(all);
-  update(params);
+  update(params, max_norm ? exact_clipper(*max_norm, all.front().device()) : Clipper{});
   count_skips(all, params);
+}
+
+Clipper Engine::exact_clipper(double max_norm, at::Device device) {
+  return {[this, max_norm, device](const std::vector<at::Tensor>& sums) {
+    at::Tensor total;
+    for (const at::Tensor& sum : sums) add_to(total, sum);
+    if (!total.defined()) total = at::zeros({}, at::dtype(at::kDouble).device(device));
+    if (sum_with_others) sum_with_others(total);
+    grad_norm = total.sqrt();
+    return clipping_factor(grad_norm, max_norm);
+  }};
 }
 
 std::vector<Param*> Engine::prepare(Params params) {
@@ -153,22 +121,47 @@ std::vector<Param*> Engine::prepare(Params params) {
   return due;
 }
 
-void Engine::update(const std::vector<Param*>& params) {
+std::vector<Engine::Batch> Engine::batches_of(const std::vector<Param*>& params) {
+  std::vector<Batch> batches;
+  for (Param* param : params) {
+    auto found = std::find_if(batches.begin(), batches.end(), [&](const Batch& batch) {
+      const Param& first = *batch.params.front();
+      return first.device() == param->device() &&
+             (first.layout.placement == nullptr) == (param->layout.placement == nullptr);
+    });
+    (found == batches.end() ? batches.emplace_back() : *found).params.push_back(param);
+  }
+  for (Batch& batch : batches) {
+    std::int64_t matrices = 0;
+    for (const Param* param : batch.params) matrices += param->layout.global_matrices;
+    batch.flags = at::zeros({matrices}, at::dtype(at::kFloat).device(batch.params[0]->device()));
+  }
+  return batches;
+}
+
+void Engine::update(const std::vector<Param*>& params, const Clipper& clipper) {
   const StepScope scope;
   for (const Param* param : params) {
     if (!param->accumulated) param->rule().prepare(*param);
     param->format->prepare(*param);
   }
-  using Batch = std::vector<Param*>;
-  std::vector<Batch> batches;
-  for (Param* param : params) {
-    auto found = std::find_if(batches.begin(), batches.end(), [&](const Batch& batch) {
-      return batch.front()->device() == param->device() &&
-             (batch.front()->layout.placement == nullptr) == (param->layout.placement == nullptr);
-    });
-    (found == batches.end() ? batches.emplace_back() : *found).push_back(param);
+  std::vector<Batch> batches = batches_of(params);
+  std::optional<Norms> norms;
+  at::Tensor factor;
+  if (clipper.factor) {
+    norms.emplace(params, clipper.measures_apart);
+    for (const Batch& batch : batches) run(batch, Phase::Measuring);
+    factor = clipper.factor(norms->sums());
   }
-  for (const Batch& batch : batches) run(ops::Device::open(batch.front()->device()), batch);
+  for (Batch& batch : batches) {
+    if (factor.defined()) {
+      batch.factor = factor.to(batch.flags.device());
+      batch.flags.add_(batch.factor.isnan());
+      for (Param* param : batch.params) param->clip = {batch.factor.data_ptr<float>()};
+    }
+    run(batch, Phase::Stepping);
+    record_skips(batch);
+  }
 }
 
 void Engine::count_skips(Params all, const std::vector<Param*>& stepped) {
@@ -226,40 +219,52 @@ ops::Workspace& Engine::fresh_workspace(at::Device device) {
   return workspace;
 }
 
-void Engine::run(const ops::Device& device, const std::vector<Param*>& params) {
+void Engine::run(const Batch& batch, Phase phase) {
+  const ops::Device device = ops::Device::open(batch.flags.device());
   const c10::DeviceGuard guard(device.id);
   const at::AutoDispatchBelowADInplaceOrView cheap_views;
-  std::int64_t matrices = 0;
-  for (const Param* param : params) matrices += param->layout.global_matrices;
-  const at::Tensor flags = at::zeros({matrices}, at::dtype(at::kFloat).device(device.id));
-
-  Bucket bucket(device, fresh_workspace(device.id), params.front()->layout.placement != nullptr);
+  Bucket bucket(device, fresh_workspace(device.id), batch.params[0]->layout.placement != nullptr);
   std::deque<Operands> planned;
-  std::vector<Partial> all_flags;
   auto run_planned = [&] {
     bucket.run();
     for (const Operands& operands : planned) operands.write_back();
     planned.clear();
   };
-  std::int64_t first = 0;
-  for (const Param* param : params) {
+  auto plan = [&](const Matrix& matrix) {
+    const Rule& rule = matrix.param.rule();
+    if (phase == Phase::Measuring) return rule.plan_measuring(matrix, bucket);
+    rule.plan(matrix, bucket);
+    if (!rule.decays_on_device) matrix.param.format->plan_decay(matrix, nullptr, bucket);
+  };
+  std::int64_t next = 0;
+  for (const Param* param : batch.params) {
     const std::int64_t count = param->layout.global_matrices;
-    if (param->accumulated) flags.narrow(0, first, count).copy_(param->accumulated->skipped);
-    float* own_flags = flags.data_ptr<float>() + first;
-    plan_matrices(planned.emplace_back(*param), own_flags, bucket);
-    if (bucket.is_sharded) {
-      all_flags.push_back(
-          param->layout.partial(flags.narrow(0, first, count), kOtherMatrices | kOtherParts));
-    }
+    const std::int64_t first = std::exchange(next, next + count);
+    if (phase == Phase::Measuring && !param->measured) continue;
+    if (param->accumulated) batch.flags.narrow(0, first, count).add_(param->accumulated->skipped);
+    const Operands& operands = planned.emplace_back(*param);
+    if (phase == Phase::Stepping) ++param->state->step;
+    plan_matrices(operands, batch.flags.data_ptr<float>() + first, bucket, plan);
     // So that one parameter's copies exist at a time. Shards cannot, since not all may need any.
-    if (!bucket.is_sharded && planned.back().has_copies()) run_planned();
-    first += count;
+    if (!bucket.is_sharded && operands.has_copies()) run_planned();
   }
   run_planned();
   bucket.workspace.rest();
-  // All ranks must count the same skips, and raise at the same step.
+}
+
+/// All ranks must count the same skips, and raise at the same step.
+void Engine::record_skips(const Batch& batch) {
+  std::vector<Partial> all_flags;
+  std::int64_t first = 0;
+  for (const Param* param : batch.params) {
+    if (param->layout.placement == nullptr) break;
+    const at::Tensor own = batch.flags.narrow(0, first, param->layout.global_matrices);
+    all_flags.push_back(param->layout.partial(own, kOtherMatrices | kOtherParts));
+    first += own.numel();
+  }
+  const c10::DeviceGuard guard(batch.flags.device());
   sum_over_ranks(all_flags);
-  skips.record(params, flags);
+  skips.record(batch.params, batch.flags);
 }
 
 std::int64_t Engine::workspace_bytes() const {

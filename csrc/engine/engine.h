@@ -9,6 +9,13 @@
 
 namespace slimstep::detail {
 
+/// Says how much a step's gradients are scaled.
+struct Clipper {
+  /// From the sums of `Norms`, a `clipping_factor`, or nothing for 1. Null measures nothing.
+  std::function<at::Tensor(const std::vector<at::Tensor>&)> factor;
+  bool measures_apart = false;
+};
+
 class Engine {
  public:
   void step(Params all);
@@ -16,7 +23,7 @@ class Engine {
   // A step's three parts. The first checks the parameters that have a gradient, readies their
   // state and returns them.
   std::vector<Param*> prepare(Params params);
-  void update(const std::vector<Param*>& params);
+  void update(const std::vector<Param*>& params, const Clipper& clipper);
   void count_skips(Params all, const std::vector<Param*>& stepped);
 
   /// Adds the gradient to the parameter's sum of R, if its next step needs no more than that.
@@ -33,11 +40,29 @@ class Engine {
 
   [[nodiscard]] std::int64_t workspace_bytes() const;
 
+  /// It waits for a GPU.
+  [[nodiscard]] std::optional<double> last_grad_norm() const {
+    return grad_norm.defined() ? std::optional(grad_norm.item<double>()) : std::nullopt;
+  }
+
   SkipLedger skips;
   BackwardMode backward{*this};
+  at::Tensor grad_norm;  ///< Of the last step that measured it: an fp64 scalar, or undefined.
+  /// Sums a squared norm, in place, with those of other ranks' optimizers. It may be null.
+  std::function<void(const at::Tensor&)> sum_with_others;
 
  private:
-  void run(const ops::Device& device, const std::vector<Param*>& params);
+  /// Parameters of one device that are all sharded, or none, with a flag for each matrix.
+  struct Batch {
+    std::vector<Param*> params;
+    at::Tensor flags, factor;
+  };
+  enum class Phase : std::uint8_t { Measuring, Stepping };
+
+  static std::vector<Batch> batches_of(const std::vector<Param*>& params);
+  Clipper exact_clipper(double max_norm, at::Device device);
+  void run(const Batch& batch, Phase phase);
+  void record_skips(const Batch& batch);
 
   ops::Workspace& fresh_workspace(at::Device device);
   void add_gradient(const Param& param, const Accumulated& sum);

@@ -41,7 +41,7 @@ Layout::Layout(const at::Tensor& weights, const Options& options, const Placemen
   const ProjectionFields* projection = options.projection();
   const bool projects = projection != nullptr && projection->rank && weights.dim() >= 2;
   at::IntArrayRef sizes = weights.sizes();
-  is_stack = projects && projection->stacked && weights.dim() == 3;
+  is_stack = options.takes_stacks() && weights.dim() == 3;
   if (is_stack) {
     matrices = sizes[0];
     global_matrices = placement != nullptr ? placement->sizes[0] : matrices;

@@ -79,6 +79,10 @@ OptionList list_of(const Options& options) {
   OptionList list;
   options.rule().list_options(fields, list);
   list.append({{"weight_decay", &common.weight_decay, kSize},
+               {"max_grad_norm",
+                &common.max_grad_norm,
+                {"None or a number above 0", [](double x) { return x > 0; }},
+                /*survives_loading=*/true},
                {"stochastic_rounding", &common.stochastic_rounding, kFlag},
                {"seed", &common.seed, {"a 64-bit integer"}},
                {"max_consecutive_skips", &common.max_consecutive_skips, kCountOrNone}});
@@ -113,7 +117,7 @@ void Options::serialize(torch::serialize::InputArchive& archive) {
   const std::unique_ptr<Options> loaded = copy_of(*this);
   for (const Option& option : list_of(*loaded)) {
     IValue value;
-    if (!option.is_storage && archive.try_read(option.name, value)) option.set(value);
+    if (!option.survives_loading && archive.try_read(option.name, value)) option.set(value);
   }
   rule().repair_loaded(*loaded);
   check_options(*loaded);

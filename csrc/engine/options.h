@@ -40,7 +40,8 @@ struct Option {
                std::optional<std::int64_t>*, std::optional<double>*, Choice>
       field;
   Allowed allowed;
-  bool is_storage = false;  ///< It says how state is stored, so loading leaves it as it is.
+  /// It is the program's choice, such as how state is stored, so loading leaves it as it is.
+  bool survives_loading = false;
 
   [[nodiscard]] c10::IValue get() const;
   /// Throws a TypeError or a ValueError if `value` cannot be this option's.

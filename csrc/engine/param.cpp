@@ -1,5 +1,7 @@
 #include "csrc/engine/param.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include "csrc/engine/rule.h"
 
 namespace slimstep::detail {
@@ -13,7 +15,49 @@ constexpr std::uint64_t mix(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
+void check_gradient(const Param& param) {
+  const at::Tensor& weights = param.weights;
+  const at::Tensor& gradient = param.gradient;
+  auto describe = [&] { return "the gradient of " + param.describe(); };
+  ops::check_supported(gradient, describe);
+  TORCH_CHECK_VALUE(gradient.sizes() == weights.sizes(), describe(), " has shape ",
+                    gradient.sizes(), ", but the parameter has ", weights.sizes());
+  TORCH_CHECK_VALUE(gradient.device() == weights.device(), describe(), " is on ", gradient.device(),
+                    ", but the parameter is on ", weights.device());
+}
+
+/// Some cuts of a tensor with more than two dimensions are no block of the matrix that it is seen
+/// as.
+void check_cuts(const Param& param) {
+  const Placement& placement = *param.layout.placement;
+  const std::int64_t dims = param.weights.dim();
+  if (dims <= 2 || param.layout.is_stack) return;
+  for (std::int64_t dim = 1; dim < dims; ++dim) {
+    TORCH_CHECK_VALUE(placement.parts(dim) == 1 || param.rule().follows_cut(param, dim),
+                      param.describe(), " of shape ", at::IntArrayRef(placement.sizes),
+                      " is sharded along dimension ", dim, ", which ", param.rule().name,
+                      " cannot work with. Shard it along dimension 0 or, if it is a stack of "
+                      "matrices, give it stacked=True, and a rank if the method projects");
+  }
+}
+
 }  // namespace
+
+void check_step_inputs(const Param& param) {
+  const at::Tensor& weights = param.weights;
+  const at::Tensor& stored = param.format->memory(weights);
+  auto describe = [&] { return param.describe(); };
+  ops::check_device_and_type(weights, describe);
+  ops::check_plain(stored, describe);
+  if (param.gradient.defined()) check_gradient(param);
+  param.rule().check_for_step(*param.options, /*is_first=*/param.state->step <= 0);
+  if (param.layout.placement != nullptr) check_cuts(param);
+  TORCH_CHECK_VALUE(
+      stored.is_contiguous() || at::has_internal_overlap(stored) != at::MemOverlap::Yes, describe(),
+      " is an expanded view, whose elements share memory; clone it");
+  TORCH_CHECK_VALUE(!weights.is_inference() && !stored.is_inference(), describe(),
+                    " was made under inference mode, so it cannot be trained");
+}
 
 std::string Param::describe() const { return describe_parameter(name, position); }
 

@@ -17,6 +17,12 @@ struct Accumulated {
   at::Tensor outside;
 };
 
+/// What a rule's own pass for the norm leaves: in each, a float for each channel of each matrix.
+struct Measured {
+  float* squared_norms = nullptr;
+  float* kept = nullptr;
+};
+
 struct Param {
   at::Tensor weights, gradient;  ///< This rank's part of each.
   std::string_view name;         ///< Empty if it is not known.
@@ -27,6 +33,9 @@ struct Param {
   Layout layout;  ///< With its placement.
   State* state;   ///< The caller keeps it. It is empty until the first step.
   std::shared_ptr<Accumulated> accumulated = nullptr;  ///< If set, it takes the gradient's place.
+  std::optional<Measured> measured = std::nullopt;
+  kernels::Clip clip =
+      {};  ///< Every job that reads the gradient, or a projection of it, takes this.
 
   [[nodiscard]] const Rule& rule() const { return options->rule(); }
   [[nodiscard]] at::Device device() const { return weights.device(); }
@@ -61,6 +70,9 @@ struct Matrix {
   enum class Noise : std::uint8_t { Weights, Moments };
   [[nodiscard]] std::uint32_t noise_seed(Noise use) const;
 };
+
+/// Throws, and names the parameter, unless a step can take it and its gradient.
+void check_step_inputs(const Param& param);
 
 /// "parameter 'name'", or "parameter 3" where the name is unknown.
 std::string describe_parameter(std::string_view name, std::int64_t position);

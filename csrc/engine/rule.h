@@ -39,6 +39,11 @@ class Rule {
   /// At least the workspace that one matrix takes, and the same on every shard. It cuts buckets.
   [[nodiscard]] virtual std::int64_t most_scratch(const Param& /*param*/) const { return 0; }
 
+  /// Clipping needs ‖G‖ before any step. A rule whose step begins with a pass over G can give it
+  /// from there: `plan_measuring` then fills the parameter's `measured`, for `plan` to go on from.
+  [[nodiscard]] virtual bool measures_gradient(const Param& /*param*/) const { return false; }
+  virtual void plan_measuring(const Matrix& /*matrix*/, Bucket& /*bucket*/) const {}
+
   /// Whether its steps need only `Accumulated`, apart from those that `needs_gradient`.
   [[nodiscard]] virtual bool is_linear(const Param& /*param*/) const { return false; }
   [[nodiscard]] virtual bool needs_gradient(const Param& /*param*/) const { return true; }
@@ -48,7 +53,9 @@ class Rule {
   const std::int64_t id;
   const char* const name;
   bool takes_torch_state = false;  ///< That of torch's optimizer of the same rule.
-  bool decays_on_device = false;   ///< If so, the rule calls the format's `plan_decay` itself.
+  bool reads_once =
+      false;  ///< G and W pass through the cache once, so a bucket need not fit there.
+  bool decays_on_device = false;  ///< If so, the rule calls the format's `plan_decay` itself.
 };
 
 class WeightFormat {

@@ -10,6 +10,12 @@ namespace {
 
 bool are_cpu_flags_late = false;
 
+/// One bad gradient spoils the norm, and with it every parameter's step.
+std::string suspects(const Param& param) {
+  const bool is_clipped = param.options->common.max_grad_norm.has_value();
+  return param.describe() + (is_clipped ? ", or another that counts in max_grad_norm," : "");
+}
+
 }  // namespace
 
 void delay_cpu_flags(bool delay) { are_cpu_flags_late = delay; }
@@ -87,7 +93,7 @@ void SkipLedger::count(Params all, const std::vector<Entry>& entries, const at::
       state->skipped += skipped ? 1 : 0;
       state->consecutive_skips = skipped ? state->consecutive_skips + 1 : 0;
       if (skipped && !std::exchange(has_warned_, true)) {
-        TORCH_WARN(param.describe(),
+        TORCH_WARN(suspects(param),
                    " had a non-finite gradient, so that part of the update was skipped. Later ones "
                    "are counted in skipped_updates, without a warning.");
       }
@@ -98,7 +104,7 @@ void SkipLedger::count(Params all, const std::vector<Entry>& entries, const at::
 
 void check_skip_limit(const Param& param) {
   const std::optional<std::int64_t>& limit = param.options->common.max_consecutive_skips;
-  TORCH_CHECK(!limit || param.state->consecutive_skips < *limit, param.describe(),
+  TORCH_CHECK(!limit || param.state->consecutive_skips < *limit, suspects(param),
               " has had a non-finite gradient for ", param.state->consecutive_skips,
               " steps in a row, which is max_consecutive_skips. The weights and the optimizer's "
               "state are intact. Lower the learning rate, or check the data and the loss.");

@@ -79,7 +79,7 @@ c10::SmallVector<Side, 2> basis_sides(const Layout& layout) {
 
 Option basis_bits_option(ProjectionFields& fields) {
   const Allowed bits{"None, 32, 16 or 4", [](double x) { return x == 32 || x == 16 || x == 4; }};
-  return {"basis_bits", &fields.basis_bits, bits, /*is_storage=*/true};
+  return {"basis_bits", &fields.basis_bits, bits, /*survives_loading=*/true};
 }
 
 void list_basis_slots(const Param& param, Slots& slots) {

@@ -217,11 +217,11 @@ bool has_runs_by_row(const Param& param) {
 void list_moment_options(Options& options, OptionList& list) {
   const Allowed bits{"None, 32, 16 or 8",
                      [](double x) { return x <= 32 && codec_with(std::llround(x)) != nullptr; }};
-  list.append({{"state_bits", &options.common.state_bits, bits, /*is_storage=*/true},
+  list.append({{"state_bits", &options.common.state_bits, bits, /*survives_loading=*/true},
                {"min_8bit_size",
                 &options.common.min_8bit_size,
                 {"an integer, at least 0", is_size},
-                /*is_storage=*/true}});
+                /*survives_loading=*/true}});
 }
 
 void list_moment_slots(const Param& param, Slots& slots, bool has_second) {

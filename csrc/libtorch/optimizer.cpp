@@ -74,7 +74,7 @@ void Optimizer::zero_grad(bool set_to_none) {
   driver_->engine.backward.drop_window({});
 }
 
-std::optional<double> Optimizer::grad_norm() const { return driver_->engine.backward.last_norm(); }
+std::optional<double> Optimizer::grad_norm() const { return driver_->engine.last_grad_norm(); }
 
 torch::Tensor Optimizer::projection(const torch::Tensor& param) const {
   const std::vector<torch::Tensor> sides = projections(param);

@@ -114,6 +114,7 @@ void plan_adafactor(const Matrix& matrix, Bucket& bucket) {
 
   kernels::AdafactorJob job{
       .input = input,
+      .clip = param.clip,
       .shard = part,
       .batch_rows = shape.batch_rows,
       .row_moments = ops::element<float>(param.state->tensor("exp_avg_sq_row"),

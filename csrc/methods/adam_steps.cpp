@@ -59,11 +59,20 @@ kernels::AdamWJob elementwise_job(const Matrix& matrix, kernels::AdamScalars ada
                                   kernels::StepScalars step) {
   return {.weights = matrix.weights(),
           .gradient = matrix.gradient(),
+          .clip = matrix.param.clip,
           .shard = matrix.param.layout.shard,
           .moments = moments_of(matrix),
           .adam = adam,
           .step = step,
           .skipped = matrix.skipped};
+}
+
+void plan_adamw(const Matrix& matrix, const AdamFields& adam, Bucket& bucket) {
+  const Param& param = matrix.param;
+  const double eps = adam.eps * root_of_second_correction(param, std::get<1>(adam.betas));
+  bucket.add(0, &kernels::Backend::adamw,
+             elementwise_job(matrix, adam_scalars(adam.betas, eps),
+                             decay_then_step(param, step_size(param, adam))));
 }
 
 void plan_unprojected(const Matrix& matrix, const AdamFields& adam, Bucket& bucket) {

@@ -29,6 +29,9 @@ kernels::StepScalars decay_then_step(const Param& param, double size);
 kernels::AdamWJob elementwise_job(const Matrix& matrix, kernels::AdamScalars adam,
                                   kernels::StepScalars step);
 
+/// By torch's convention: decay comes first, and eps is added after the bias correction.
+void plan_adamw(const Matrix& matrix, const AdamFields& adam, Bucket& bucket);
+
 /// The step of a parameter that a projected method does not project.
 void plan_unprojected(const Matrix& matrix, const AdamFields& adam, Bucket& bucket);
 

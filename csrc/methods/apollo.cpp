@@ -64,6 +64,7 @@ struct ApolloRule : ProjectedRule {
 
     // 2. N, with ‖R_c‖² and ‖N_c‖².
     const kernels::MomentsJob moments{.values = projected.values,
+                                      .clip = param.clip,
                                       .shard = layout.moments_shard(),
                                       .moments = moments_of(matrix),
                                       .adam = adam_scalars(options.betas(), options.eps()),
@@ -79,6 +80,7 @@ struct ApolloRule : ProjectedRule {
         .input_norms = moments.input_norms,
         .direction_norms = moments.direction_norms,
         .gradient_norms = projected.gradient_norms,
+        .clip = param.clip,
         .totals = bucket.workspace.take<kernels::NormTotals>(1),
         .scales = per_channel(),
         .update_norm = ops::element<float>(param.state->tensor("update_norm"), matrix.index),

@@ -38,6 +38,7 @@ struct GaLoreRule : ProjectedRule {
     // 2. N, in R's place.
     bucket.add(kAfterProjection, &kernels::Backend::moments,
                {.values = values,
+                .clip = param.clip,
                 .shard = param.layout.moments_shard(),
                 .moments = moments_of(matrix),
                 .adam = adam_scalars(options.betas(), options.eps()),

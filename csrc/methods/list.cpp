@@ -13,6 +13,7 @@ const auto& presets() {
       {"galore", copy_of(GaLoreOptions())},
       {"galore-adafactor", copy_of(GaLoreAdafactorOptions())},
       {"scs-adamw", copy_of(SCSAdamWOptions())},
+      {"slim", copy_of(SlimOptions())},
   };
   return all;
 }

@@ -34,6 +34,7 @@ struct SCSRule : Rule {
     // 1. λ, which is 0 at the first step so that D starts as G.
     kernels::ConjugateJob conjugate{
         .gradient = matrix.gradient(),
+        .clip = param.clip,
         .shard = param.layout.shard,
         .moments = moments_of(matrix),
         .runs_by_row = has_runs_by_row(param),

@@ -207,6 +207,25 @@ void probe_conjugate(Probe& probe) {
   probe.device.run_one(&Backend::conjugate, job);
 }
 
+void probe_slim(Probe& probe) {
+  const Shard& shard = probe.shard;
+  probe.device.run_one(&Backend::slim,
+                       {.weights = probe.weights(),
+                        .gradient = probe.gradient(),
+                        .clip = {probe.floats(1, 0.5, 0.5)},
+                        .shard = shard,
+                        .row_averages = probe.norms(shard.rows),
+                        .col_averages = probe.norms(shard.cols),
+                        .history = reinterpret_cast<kernels::SlimHistory*>(probe.floats(3, 0.5, 1)),
+                        .beta2 = kProbeAdam.beta2,
+                        .one_minus_beta2 = kProbeAdam.one_minus_beta2,
+                        .step = kProbeStep,
+                        .row_sums = probe.scratch<float>(shard.rows),
+                        .col_sums = probe.scratch<float>(shard.cols),
+                        .partials = probe.scratch<float>(kernels::slim_bands(shard) * shard.cols),
+                        .skipped = probe.flag()});
+}
+
 void probe_recode(Probe& probe) {
   const std::int64_t count = probe.shard.size();
   probe.device.run_one(&Backend::recode,
@@ -267,13 +286,19 @@ void self_check(const Device& device) {
   const std::lock_guard lock(mutex);
   if (passed.contains({device.backend, device.id.index()})) return;
 
-  const std::pair<const char*, void (*)(Probe&)> probes[] = {
-      {"generate", probe_generate},    {"reduce", probe_projection<1>},
-      {"sketch", probe_projection<8>}, {"moments", probe_moments},
-      {"scales", probe_scales},        {"update", probe_update},
-      {"adamw", probe_adamw},          {"adafactor", probe_adafactor},
-      {"conjugate", probe_conjugate},  {"recode", probe_recode},
-      {"decode", probe_decode},        {"dequantize", probe_dequantize}};
+  const std::pair<const char*, void (*)(Probe&)> probes[] = {{"generate", probe_generate},
+                                                             {"reduce", probe_projection<1>},
+                                                             {"sketch", probe_projection<8>},
+                                                             {"moments", probe_moments},
+                                                             {"scales", probe_scales},
+                                                             {"update", probe_update},
+                                                             {"adamw", probe_adamw},
+                                                             {"adafactor", probe_adafactor},
+                                                             {"conjugate", probe_conjugate},
+                                                             {"recode", probe_recode},
+                                                             {"decode", probe_decode},
+                                                             {"dequantize", probe_dequantize},
+                                                             {"slim", probe_slim}};
   const c10::DeviceGuard guard(device.id);
   for (const auto& [kernel, run] : probes) {
     // Aligned rows and odd ones take different loops.

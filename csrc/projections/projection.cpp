@@ -84,14 +84,14 @@ void dense_product(const Matrix& matrix, float* generated, float* out, Bucket& b
   ops::multiply(result, left.read(at::kFloat, bucket).t(), one_sided);
 }
 
-}  // namespace
+Projected place_in(const Measured& measured, const Matrix& matrix) {
+  const std::int64_t first = matrix.index * matrix.param.layout.channels();
+  return {measured.kept + first, measured.squared_norms + first};
+}
 
-Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
+void plan_reading(const Matrix& matrix, Projected projected, Bucket& bucket) {
   const Param& param = matrix.param;
   const Layout& layout = param.layout;
-  if (param.accumulated) {
-    return {param.accumulated->values[matrix.index].data_ptr<float>(), nullptr};
-  }
   const Projection kind = kind_of(param);
   ops::Workspace& workspace = bucket.workspace;
   auto generated = [&](Distribution distribution) {
@@ -100,15 +100,13 @@ Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
     return job.out;
   };
 
-  const Projected projected{workspace.take<float>(layout.moments_shard().size()),
-                            workspace.take<float>(layout.channels())};
   bucket.sum(kProjecting, layout, layout.other_terms(), projected.values,
              layout.moments_shard().size());
   bucket.sum(kProjecting, layout, kOtherParts, matrix.skipped, 1);
   if (layout.shard.size() == 0) {
     workspace.view(projected.values, {layout.moments_shard().size()}).zero_();
     workspace.view(projected.gradient_norms, {layout.channels()}).zero_();
-    return projected;
+    return;
   }
   kernels::ReduceJob job{.gradient = matrix.gradient(),
                          .shard = layout.shard,
@@ -134,7 +132,29 @@ Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
   job.partials = workspace.take<float>(kernels::partial_floats(job));
   bucket.add(kProjecting, job.rank > 1 ? &kernels::Backend::sketch : &kernels::Backend::reduce,
              job);
+}
+
+}  // namespace
+
+Projected plan_projection(const Matrix& matrix, Bucket& bucket) {
+  const Param& param = matrix.param;
+  if (param.accumulated) {
+    return {param.accumulated->values[matrix.index].data_ptr<float>(), nullptr};
+  }
+  if (param.measured) return place_in(*param.measured, matrix);
+  const Projected projected{bucket.workspace.take<float>(param.layout.moments_shard().size()),
+                            bucket.workspace.take<float>(param.layout.channels())};
+  plan_reading(matrix, projected, bucket);
   return projected;
+}
+
+/// At a higher rank, the R of all matrices at once would take too much memory.
+bool ProjectedRule::measures_gradient(const Param& param) const {
+  return param.layout.rank == 1 && !param.layout.two_sided;
+}
+
+void ProjectedRule::plan_measuring(const Matrix& matrix, Bucket& bucket) const {
+  plan_reading(matrix, place_in(matrix.param.measured.value_or(Measured{}), matrix), bucket);
 }
 
 std::int64_t ProjectedRule::most_scratch(const Param& param) const {

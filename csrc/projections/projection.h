@@ -17,6 +17,8 @@ class ProjectedRule : public Rule {
   void prepare(const Param& param) const override;
   [[nodiscard]] std::int64_t rehearse_prepare(const Param& param) const override;
   [[nodiscard]] std::int64_t most_scratch(const Param& param) const override;
+  [[nodiscard]] bool measures_gradient(const Param& param) const override;
+  void plan_measuring(const Matrix& matrix, Bucket& bucket) const override;
   [[nodiscard]] bool needs_gradient(const Param& param) const override;
   void accumulate(const Matrix& matrix, const Accumulated& sum, Bucket& bucket) const override;
 };

@@ -130,6 +130,25 @@ void adafactor(Workload& work, const Size& size, Type type) {
   });
 }
 
+void slim(Workload& work, const Size& size, Type type) {
+  work.plan(&Backend::slim, size.matrices, [&](const Shard& shard) -> SlimJob {
+    return {.weights = work.weights(shard, type),
+            .gradient = work.input(shard, type),
+            .shard = shard,
+            .row_averages = work.floats(shard.rows, Rewrite),
+            .col_averages = work.floats(shard.cols, Rewrite),
+            .history = work.one(SlimHistory{1, 1, 0}),
+            .beta2 = kAdam.beta2,
+            .one_minus_beta2 = kAdam.one_minus_beta2,
+            .per_squared_cap = 1,
+            .step = kStep,
+            .row_sums = work.floats(shard.rows, Scratch),
+            .col_sums = work.floats(shard.cols, Scratch),
+            .partials = work.floats(slim_bands(shard) * shard.cols, Scratch),
+            .skipped = work.one<float>()};
+  });
+}
+
 void recode(Workload& work, const Size& size, Type from, Type to) {
   work.plan(&Backend::recode, size.matrices, [&](const Shard& shard) {
     RecodeJob job{.from = work.moments(shard.size(), from, Read),
@@ -243,6 +262,7 @@ std::vector<Case> all_cases() {
   for (const Type state : {F32, BF16, Int8}) add("moments", moments, state);
   add("scales", scales);
   for (const Type type : {F32, BF16, F16, Int8}) {
+    add("slim", slim, type);
     for (const Type state : {type == F32 ? F32 : BF16, Int8}) add("adamw", adamw, type, state);
   }
   add("recode", recode, F32, Int8);

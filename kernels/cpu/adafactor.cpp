@@ -37,7 +37,7 @@ void write_factors(const AdafactorJob job, const Element* x, std::int64_t batch)
     }
     const Floats moment = next_mean_square(job, load(job.col_moments + i, lanes), mean_square);
     store(job.col_moments + i, moment, lanes);
-    store(job.col_factors + i, 1.0F / square_root(moment), lanes);
+    store(job.col_factors + i, column_factor(job, moment), lanes);
   });
 }
 

@@ -10,11 +10,12 @@ namespace {
 template <class Gradient>
 void sum_part(const ConjugateJob job, const Gradient* gradient, std::int64_t part) {
   const Runs runs = Runs::of(job.shard, job.runs_by_row);
+  const float clip = job.clip.value();
   ConjugateSums sums;
   for_each_run(runs, Range(part, kConjugateRuns, runs.count()), [&](Run run) SLIMSTEP_LAMBDA {
     read_run<false>(job.moments, run, [&](auto read) SLIMSTEP_LAMBDA {
       for_each_vector(0, run.size(), [&](std::int64_t j, auto lanes) SLIMSTEP_LAMBDA {
-        sums.add(read(j, lanes).first, stream(gradient + run.begin + j, lanes));
+        sums.add(read(j, lanes).first, stream(gradient + run.begin + j, lanes), clip);
       });
     });
   });

@@ -33,7 +33,7 @@ void moments_task(const MomentsJob job, Range channels) {
   float* directions = scratch.data();
   for_each_run(first, channels.end * rank, [&](Run run) SLIMSTEP_LAMBDA {
     RunMoments next;
-    advance_run(job.moments, {job.values}, job.adam, run, next,
+    advance_run(job.moments, {job.values}, job.adam.clipped(job.clip), run, next,
                 wants_norms ? directions + (run.begin - first) : directions);
     write_run(job.moments, job.shard, run, next);
     if (!wants_norms)

@@ -18,7 +18,8 @@ NormTotals sum_totals(const ScalesJob& job) {
     const Floats input_norm = load(job.input_norms + i, lanes);
     const Floats direction_norm = load(job.direction_norms + i, lanes);
     const auto norm = __builtin_convertvector(load(job.gradient_norms + i, lanes), Doubles);
-    const auto scale = __builtin_convertvector(channel_scale(direction_norm, input_norm), Doubles);
+    const auto scale =
+        __builtin_convertvector(channel_scale(job, direction_norm, input_norm), Doubles);
     input += __builtin_convertvector(input_norm, Doubles);
     direction += __builtin_convertvector(direction_norm, Doubles);
     gradient += norm;
@@ -37,7 +38,7 @@ NormTotals sum_totals(const ScalesJob& job) {
 void write_scales(const ScalesJob& job) {
   const float shared = shared_scale(job, *job.totals);
   for_each_vector(0, job.channels, [&](std::int64_t i, auto lanes) SLIMSTEP_LAMBDA {
-    const Floats own = job.per_channel ? channel_scale(load(job.direction_norms + i, lanes),
+    const Floats own = job.per_channel ? channel_scale(job, load(job.direction_norms + i, lanes),
                                                        load(job.input_norms + i, lanes))
                                        : splat(1.0F);
     store(job.scales + i, own * shared, lanes);

@@ -46,7 +46,7 @@ struct FactorTasks {
         mean_square += value * value * per_row;
       }
       job.col_moments[i] = next_mean_square(job, job.col_moments[i], mean_square);
-      job.col_factors[i] = 1.0F / square_root(job.col_moments[i]);
+      job.col_factors[i] = column_factor(job, job.col_moments[i]);
     }
   }
 };

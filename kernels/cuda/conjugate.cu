@@ -13,6 +13,7 @@ struct PartTasks {
   static SLIMSTEP_INLINE void run(const ConjugateJob& job, std::int64_t part) {
     const Runs runs = Runs::of(job.shard, job.runs_by_row);
     const Range indices(part, kConjugateRuns, runs.count());
+    const float clip = job.clip.value();
     ConjugateSums sums;
     const int stride = job.runs_by_row ? stride_for(job.shard.cols) : 1;
     for_each_run(runs, indices, stride, [&](Slice slice, std::int64_t run) {
@@ -20,7 +21,7 @@ struct PartTasks {
       const Pack<MomentPair> pairs = read(job.moments, slice, run);
       const Pack<float> g = widen(raw_gradient, job.gradient.dtype);
       SLIMSTEP_UNROLL
-      for (int i = 0; i < kPack; ++i) sums.add(pairs[i].first, g[i]);
+      for (int i = 0; i < kPack; ++i) sums.add(pairs[i].first, g[i], clip);
     });
     const float overlap = sum_block(sums.overlap);
     const float distance = sum_block(sums.distance);

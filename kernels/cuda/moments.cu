@@ -35,13 +35,14 @@ struct MomentsTasks {
       squared_norms(job.values, rank, channels, job.input_norms);
       __syncthreads();
     }
+    const AdamScalars adam = job.adam.clipped(job.clip);
     for_each_run(channels.begin * rank, channels.end * rank, [&](Slice slice) {
       Pack<float> x = load(job.values, slice);
       const std::int64_t run = slice.index / kRunLength;
       Pack<MomentPair> pairs = read(job.moments, slice, run);
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        x[i] = adam_direction(pairs[i], x[i], is_usable(x[i]), job.adam);
+        x[i] = adam_direction(pairs[i], x[i], is_usable(x[i]), adam);
       }
       store(job.values, slice, x);
       write(job.moments, Positions(job.shard, slice), slice, run, pairs);

@@ -8,7 +8,7 @@ namespace {
 SLIMSTEP_INLINE NormTotals sum_totals(const ScalesJob& job) {
   NormTotals own{};
   for (std::int64_t i = thread_index(); i < job.channels; i += kThreads) {
-    const double scale = channel_scale(job.direction_norms[i], job.input_norms[i]);
+    const double scale = channel_scale(job, job.direction_norms[i], job.input_norms[i]);
     own.input += job.input_norms[i];
     own.direction += job.direction_norms[i];
     own.gradient += job.gradient_norms[i];
@@ -33,7 +33,7 @@ struct ScalesTasks {
     __syncthreads();
     for (std::int64_t i = thread_index(); i < job.channels; i += kThreads) {
       const float own =
-          job.per_channel ? channel_scale(job.direction_norms[i], job.input_norms[i]) : 1.0F;
+          job.per_channel ? channel_scale(job, job.direction_norms[i], job.input_norms[i]) : 1.0F;
       job.scales[i] = own * shared;
     }
   }

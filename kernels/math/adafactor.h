@@ -9,7 +9,13 @@ namespace slimstep::kernels::SLIMSTEP_TARGET {
 
 /// The next moving average of a row's or a column's mean square.
 SLIMSTEP_INLINE Floats next_mean_square(const AdafactorJob& job, Floats last, Floats mean_square) {
-  return job.beta2 * last + job.one_minus_beta2 * (mean_square + job.eps);
+  const float clip = job.clip.value();
+  return job.beta2 * last + job.one_minus_beta2 * (mean_square * clip * clip + job.eps);
+}
+
+/// The clipping of X goes with it.
+SLIMSTEP_INLINE Floats column_factor(const AdafactorJob& job, Floats moment) {
+  return job.clip.value() / square_root(moment);
 }
 
 /// X over the root of its factored second moment. In this order, a zero X gives zero even where

@@ -10,9 +10,9 @@ struct ConjugateSums {
   Floats overlap{}, distance{};
   Floats gradient{};  ///< ‖G‖², which only tells whether G is finite.
 
-  SLIMSTEP_INLINE void add(Floats d, Floats g) {
-    const Floats difference = g - d;
-    overlap += g * difference;
+  SLIMSTEP_INLINE void add(Floats d, Floats g, float clip) {
+    const Floats difference = g * clip - d;
+    overlap += g * clip * difference;
     distance += difference * difference;
     gradient += g * g;
   }

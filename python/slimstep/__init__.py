@@ -16,6 +16,7 @@ from slimstep._optimizers import (
     QAPOLLOAdamW,
     QGaLoreAdamW8bit,
     SCSAdamW,
+    Slim,
 )
 from slimstep._quantize import dequantize_weights, quantize_weights
 
@@ -36,6 +37,7 @@ __all__ = [
     "QAPOLLOAdamW",
     "QGaLoreAdamW8bit",
     "SCSAdamW",
+    "Slim",
     "cmake_prefix_path",
     "dequantize_weights",
     "distributed",

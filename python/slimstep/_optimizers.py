@@ -13,6 +13,28 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
     return named | dict(given["options"])
 
 
+class Slim(Optimizer):
+    """One number of state for each row and each column, and one pass over the gradient.
+
+    Use it at AdamW's learning rate. `params` is best a module, since embeddings and the output head
+    are allowed larger steps than hidden matrices. Tensors and groups work too.
+    """
+
+    _preset = "slim"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        beta2: float = 0.99,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        if options.get("target_modules") is not None:
+            raise ValueError("target_modules picks what is projected, and Slim projects nothing")
+        super().__init__(**_arguments(locals()))
+
+
 class AdamW(Optimizer):
     """`torch.optim.AdamW`'s rule in one fused pass, with smaller state if asked."""
 

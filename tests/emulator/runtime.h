@@ -31,6 +31,7 @@ inline float __uint_as_float(std::uint32_t x) { return std::bit_cast<float>(x); 
 
 #define SLIMSTEP_INLINE inline
 #define SLIMSTEP_UNROLL
+#define SLIMSTEP_ROLLED
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 
@@ -60,6 +61,8 @@ void put(T* to, const T& value, bool present = true) {
   if (emulator::Traffic::is_watched()) emulator::Traffic::note({to, sizeof(T), true, present});
   if (present) *to = value;
 }
+
+inline float inverse_root(float x) { return 1 / std::sqrt(x); }
 
 inline int count_bits(std::uint32_t x) { return std::popcount(x); }
 

@@ -16,6 +16,7 @@ import slimstep
 # A row here puts a method through every test marked `every_method`. With a gap of 3, the
 # projection is renewed before steps 1, 4, 7, ...
 METHODS = {
+    "slim": slimstep.Slim,
     "adamw": slimstep.AdamW,
     "mini": partial(slimstep.APOLLOMini, update_proj_gap=3),
     "random": partial(slimstep.APOLLOAdamW, rank=4, update_proj_gap=3, proj="random"),
@@ -39,7 +40,7 @@ METHODS = {
         scale_parameter=False,
     ),
 }
-PROJECTED = [name for name in METHODS if not name.startswith(("adamw", "scs"))]
+PROJECTED = [name for name in METHODS if not name.startswith(("slim", "adamw", "scs"))]
 SHAPES = [(40, 24), (17, 53), (6, 3, 3, 3), (19,)]  # tall, wide, a convolution, a vector
 
 every_method = pytest.mark.parametrize("method", METHODS)

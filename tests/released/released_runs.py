@@ -71,6 +71,11 @@ def start_with_outliers():
     return model, slimstep.AdamW(model, lr=1e-2, weight_decay=0.1)
 
 
+def start_slim():
+    model = network()
+    return model, slimstep.Slim(model, lr=1e-2, weight_decay=0.1)
+
+
 def unusual_network():
     """Layers whose roles are hard to tell."""
     model = nn.Module()
@@ -176,6 +181,7 @@ def take_scaled_steps(model, opt, radius, scaler, steps):
 SINCE_0_2 = {
     "int8-outliers": (start_with_outliers, take_steps),
     "scaled-radius": (start_scaled_radius, take_scaled_steps),
+    "slim": (start_slim, take_steps),
 }
 
 

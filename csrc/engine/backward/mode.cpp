@@ -3,8 +3,8 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "csrc/engine/clipping/norms.h"
 #include "csrc/engine/engine.h"
-#include "csrc/ops/norm.h"
 
 namespace slimstep::detail {
 namespace {
@@ -51,10 +51,6 @@ std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gradient_memory(Params al
     memory.push_back(gradient.storage().getWeakStorageImpl());
   }
   return memory;
-}
-
-void add(at::Tensor& total, const at::Tensor& term) {
-  total = total.defined() ? total.add(term.to(total.device())) : term;
 }
 
 }  // namespace
@@ -124,7 +120,7 @@ void BackwardMode::notice_cleared_gradients(Params all, std::int64_t new_gradien
 }
 
 void BackwardMode::check_marker(Params all) {
-  const bool was_clipped = !max_norm_ && marker_.was_changed(all);
+  const bool was_clipped = !has_clipped_ && marker_.was_changed(all);
   marker_.take_back(all);
   TORCH_CHECK(!was_clipped,
               "the loop clips or changes gradients after backward, as clip_grad_norm_ does, but "
@@ -135,6 +131,7 @@ void BackwardMode::check_marker(Params all) {
 
 void BackwardMode::begin_backward(Params all, std::function<void()> at_end, bool ends_window) {
   refuse_reducers(all);
+  max_grad_norm_of(all);
   check_marker(all);
   notice_cleared_gradients(all, /*new_gradients=*/1);
   const auto action = std::make_shared<std::function<void()>>(std::move(at_end));
@@ -171,7 +168,7 @@ std::optional<at::Tensor> BackwardMode::end_backward(Params all) {
   const std::vector<Param*> params = finish(all);
   // A loop that leaves step() out gets one marker only.
   if (params.empty() || ++steps_since_call_ > 1) return std::nullopt;
-  return marker_.leave(params, norm);
+  return marker_.leave(params, engine_.grad_norm);
 }
 
 void BackwardMode::step(Params all) {
@@ -194,7 +191,7 @@ std::vector<Param*> BackwardMode::finish(Params all) {
     restart();
     return {};
   }
-  norm = squared_norm_.sqrt();
+  const at::Tensor& norm = engine_.grad_norm = squared_norm_.sqrt();
   const at::Tensor fallback =
       finite_norm.defined() ? finite_norm.to(norm.device()) : at::zeros_like(norm);
   finite_norm = at::where(norm.isfinite(), norm, fallback);
@@ -213,32 +210,27 @@ void BackwardMode::apply(Params params) {
   // The marker may have been taken back since the caller collected them.
   for (Param& param : params) param.gradient = param.weights.grad();
   const std::vector<Param*> due = engine_.prepare(params);
-  for (const Param* param : due) add_to_norm(*param);
-  for (const Param* param : due) clip(*param);
-  engine_.update(due);
+  if (due.empty()) return;
+  const std::optional<double> max_norm = max_norm_ ? max_norm_ : max_grad_norm_of(params);
+  has_clipped_ = max_norm.has_value();
+  engine_.update(due, {[&](const auto& sums) { return clip(sums, max_norm); },
+                       /*measures_apart=*/true});
   for (Param* param : due) {
     param->weights.mutable_grad().reset();
     stepped_.insert(param->id());
   }
 }
 
-void BackwardMode::add_to_norm(const Param& param) {
-  const Accumulated* sum = param.accumulated.get();
-  const at::Tensor squared = sum != nullptr ? ops::squared_norm(sum->values).add(sum->outside)
-                                            : ops::squared_norm(param.gradient);
-  add(squared_norm_, squared);
-  // One bad gradient is skipped, and must not clip all the others to nothing.
-  add(finite_squared_norm_, squared.nan_to_num(0, 0, 0));
-}
-
-void BackwardMode::clip(const Param& param) const {
-  if (!max_norm_ || std::isinf(*max_norm_)) return;
+at::Tensor BackwardMode::clip(const std::vector<at::Tensor>& sums, std::optional<double> max_norm) {
+  for (const at::Tensor& squared : sums) {
+    add_to(squared_norm_, squared);
+    // One bad gradient is skipped, and must not clip all the others to nothing.
+    add_to(finite_squared_norm_, squared.nan_to_num(0, 0, 0));
+  }
+  if (!max_norm || std::isinf(*max_norm)) return {};
   at::Tensor estimate = finite_squared_norm_.sqrt();
   if (finite_norm.defined()) estimate = estimate.maximum(finite_norm.to(estimate.device()));
-  const at::Tensor factor = estimate.add(1e-6).reciprocal().mul(*max_norm_).clamp_max(1);
-  if (factor.is_cpu() && factor.item<double>() == 1) return;
-  const at::Tensor& gradient = param.accumulated ? param.accumulated->values : param.gradient;
-  gradient.mul_(factor.to(gradient.device()));
+  return clipping_factor(estimate, *max_norm);
 }
 
 }  // namespace slimstep::detail

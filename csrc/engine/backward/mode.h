@@ -46,26 +46,22 @@ class BackwardMode {
   /// Forgets everything of the steps so far.
   void restart();
 
-  [[nodiscard]] std::optional<double> last_norm() const {
-    return norm.defined() ? std::optional(norm.item<double>()) : std::nullopt;
-  }
-
-  /// The last step's global norm, and the last finite one: fp64 scalars, or undefined.
-  at::Tensor norm, finite_norm;
+  at::Tensor finite_norm;  ///< The last step's that had one: an fp64 scalar, or undefined.
 
  private:
   /// Ends the step, with whatever gradients are still held. Returns the parameters that it reached.
   std::vector<Param*> finish(Params all);
   void notice_cleared_gradients(Params all, std::int64_t new_gradients);
   void apply(Params params);
-  void add_to_norm(const Param& param);
-  void clip(const Param& param) const;
+  /// Adds squared norms to the step's, and returns the factor for their gradients, if any.
+  at::Tensor clip(const std::vector<at::Tensor>& sums, std::optional<double> max_norm);
 
   Engine& engine_;
   bool is_on_ = false;
   std::int64_t starts_ = 0;
   std::int64_t accumulation_steps_ = 1;
-  std::optional<double> max_norm_;
+  std::optional<double> max_norm_;  ///< If set, it takes the place of `max_grad_norm`.
+  bool has_clipped_ = false;
 
   std::int64_t micro_batches_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  ///< The window's gradients.

@@ -23,11 +23,12 @@ class Optimizer : public torch::optim::Optimizer {
 
   /// From now on, updates each parameter as soon as its gradient is complete, and frees that.
   /// A step is `accumulation_steps` backward passes, or fewer if `step()` ends it. Clipping goes by
-  /// the larger of the last finite global norm and this step's norm so far.
+  /// the larger of the last finite global norm and this step's norm so far. Its limit is
+  /// `approx_max_grad_norm`, or else the options' `max_grad_norm`.
   BackwardHandle step_in_backward(std::int64_t accumulation_steps = 1,
                                   std::optional<double> approx_max_grad_norm = std::nullopt);
 
-  /// The global norm of the last step that was taken in backward.
+  /// The global norm, before clipping, of the last step with `max_grad_norm` or in backward.
   [[nodiscard]] std::optional<double> grad_norm() const;
 
   /// Also drops what `step_in_backward` has accumulated, which torch's own version does not.

@@ -29,6 +29,7 @@ enum class Role : std::uint8_t { Matrices, Experts, Embeddings, Vectors };
 struct CommonFields {
   double lr = 1e-3;
   double weight_decay = 0;
+  std::optional<double> max_grad_norm;
   std::optional<std::int64_t> state_bits;
   std::int64_t min_8bit_size = 4096;
   bool stochastic_rounding = true;
@@ -59,6 +60,8 @@ class Options : public torch::optim::OptimizerOptions {
   [[nodiscard]] virtual const Rule& rule() const = 0;
   /// Null if the method never projects.
   [[nodiscard]] virtual const ProjectionFields* projection() const { return nullptr; }
+  /// Whether a 3-D weight is independent matrices.
+  [[nodiscard]] virtual bool takes_stacks() const { return false; }
   /// From options of the same class.
   virtual void assign(const Options& other) = 0;
 
@@ -92,6 +95,7 @@ class CommonOptions : public Options {
 
   SLIMSTEP_OPTION(common, lr)
   SLIMSTEP_OPTION(common, weight_decay)
+  SLIMSTEP_OPTION(common, max_grad_norm)
   SLIMSTEP_OPTION(common, state_bits)
   SLIMSTEP_OPTION(common, min_8bit_size)
   SLIMSTEP_OPTION(common, stochastic_rounding)
@@ -103,6 +107,7 @@ template <class Self>
 class ProjectedOptions : public CommonOptions<Self> {
  public:
   [[nodiscard]] const ProjectionFields* projection() const override { return &projected; }
+  [[nodiscard]] bool takes_stacks() const override { return projected.rank && projected.stacked; }
 
   ProjectionFields projected;
   SLIMSTEP_OPTION(projected, rank)

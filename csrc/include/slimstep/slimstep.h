@@ -8,3 +8,4 @@
 #include <slimstep/int8_linear.h>
 #include <slimstep/param_groups.h>
 #include <slimstep/scs_adamw.h>
+#include <slimstep/slim.h>

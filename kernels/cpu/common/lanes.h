@@ -125,6 +125,8 @@ SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
 }
 #endif
 
+SLIMSTEP_INLINE Floats inverse_root(Floats x) { return 1.0F / square_root(x); }
+
 SLIMSTEP_INLINE Bytes to_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
 
 /// Each short in the high half of its lane.

@@ -13,6 +13,7 @@
 
 #define SLIMSTEP_INLINE __device__ __forceinline__
 #define SLIMSTEP_UNROLL _Pragma("unroll")
+#define SLIMSTEP_ROLLED _Pragma("unroll 1")
 #define SLIMSTEP_HARDWARE_F16
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
@@ -47,6 +48,12 @@ SLIMSTEP_INLINE void put(uint4* to, uint4 value) { __stwb(to, value); }
 SLIMSTEP_INLINE void put(Sector* to, const Sector& value) {
   put(&to->low, value.low);
   put(&to->high, value.high);
+}
+
+/// For a normal x. `rsqrtf` spends three more instructions on subnormal ones.
+SLIMSTEP_INLINE float inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 SLIMSTEP_INLINE int count_bits(std::uint32_t x) { return __popc(x); }

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
@@ -22,6 +24,10 @@ Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[
 _LAST_NORM = "last_grad_norm"
 
 
+def _sum_over(group: "dist.ProcessGroup", values: Tensor) -> None:
+    dist.all_reduce(values, group=group)
+
+
 class Optimizer(torch.optim.Optimizer):
     """Holds the groups and the state, and lends them to the engine for each call."""
 
@@ -35,6 +41,7 @@ class Optimizer(torch.optim.Optimizer):
         make_plain(keywords, self._options)
         defaults |= foreign_keys.own_keywords(type(self).__name__, keywords, self._options)
         self._core.check_options(defaults)
+        self.max_grad_norm = defaults.pop("max_grad_norm")
         if isinstance(params, nn.Module):
             params = grouping.param_groups(params, target_modules)
         elif target_modules is not None:
@@ -58,14 +65,16 @@ class Optimizer(torch.optim.Optimizer):
         return self.param_groups, self.state, self._parts.of(self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        state = dict(state)
         self._start_core()
+        self.max_grad_norm = state.pop("max_grad_norm", None)
+        super().__setstate__(state)
         for group in self.param_groups:
             self._originals[id(group)] = Original(group)
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_skip_counts()
-        pickled = super().__getstate__()
+        pickled = super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
         if not dtensors_in(self.param_groups):
             # As a state dict has it, since torch.save refuses to see one memory as two types.
             stepped = [
@@ -123,7 +132,8 @@ class Optimizer(torch.optim.Optimizer):
 
         A step is `accumulation_steps` backward passes, or fewer if `step()` ends it. The global
         norm is not known until backward ends, so clipping goes by the larger of the last finite
-        norm and this step's norm so far.
+        norm and this step's norm so far. Its limit is `approx_max_grad_norm`, or else the
+        constructor's `max_grad_norm`.
         """
         steps, max_norm = checked_steps(accumulation_steps), checked_norm(approx_max_grad_norm)
         self._core.start_backward_mode(self._lent(), steps, max_norm)
@@ -132,9 +142,26 @@ class Optimizer(torch.optim.Optimizer):
         return self._backward
 
     @property
+    def max_grad_norm(self) -> float | None:
+        """A step scales the gradients of all groups so that their common norm is at most this."""
+        return self._core.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        option = {"max_grad_norm": limit}
+        make_plain(option, option.keys())
+        self._core.check_options(option)
+        self._core.max_grad_norm = option["max_grad_norm"]
+
+    @property
     def grad_norm(self) -> float | None:
-        """The global norm, before clipping, of the last step that was taken in backward."""
+        """The norm, before clipping, of the last step with `max_grad_norm` or in backward."""
         return self._core.grad_norm()
+
+    def share_grad_norm(self, group: "dist.ProcessGroup") -> None:
+        """Has `max_grad_norm` go by the norm over all optimizers in `group`, whose ranks train
+        different parameters, as a pipeline's stages do. All of them must then step together."""
+        self._core.sum_norm_with(partial(_sum_over, group))
 
     if not TYPE_CHECKING:
 

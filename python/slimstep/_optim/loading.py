@@ -37,7 +37,7 @@ def matched(
         )
     groups: list[Group] = []
     saved = {}
-    kept = {"params", *core.storage_options(), *foreign_keys.TRANSLATED}
+    kept = {"params", *core.options_that_survive_loading(), *foreign_keys.TRANSLATED}
     for group, loaded in zip(own, saved_groups, strict=True):
         _check_group(len(groups), group, loaded)
         for param, index in zip(group["params"], loaded["params"], strict=True):

@@ -9,6 +9,7 @@ from slimstep._reference.galore import GaLore, GaLoreAdafactor
 from slimstep._reference.generator import philox, random_projection, sketch_projection
 from slimstep._reference.masks import mask_values, update_sizes
 from slimstep._reference.rules import Adam, AdamW, Apollo, SCSAdamW, side, svd_basis
+from slimstep._reference.slim import Slim
 
 __all__ = [
     "Adam",
@@ -17,6 +18,7 @@ __all__ = [
     "GaLore",
     "GaLoreAdafactor",
     "SCSAdamW",
+    "Slim",
     "basis_values",
     "exact_moment",
     "int8_values",

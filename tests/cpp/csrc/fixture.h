@@ -29,6 +29,7 @@ inline std::vector<Recipe> all_recipes() {
   auto galore = [] { return GaLoreOptions(1e-2).rank(4).update_proj_gap(3).weight_decay(0.1); };
   auto adafactor = [] { return GaLoreAdafactorOptions(0.1).rank(4).update_proj_gap(3).beta1(0.5); };
   return {recipe<AdamW>("adamw", AdamWOptions(1e-2)),
+          recipe<Slim>("slim", SlimOptions(1e-2).weight_decay(0.1)),
           recipe<Apollo>("mini", ApolloOptions::mini(1e-2).update_proj_gap(3)),
           recipe<Apollo>("random", apollo()),
           recipe<Apollo>("sketch", apollo().proj(Projection::Sketch)),

@@ -25,13 +25,16 @@ std::vector<std::int64_t> launches(const Recipe& recipe, int matrices, int vecto
 
 TEST(Launches, a_bucket_takes_at_most_six_up_to_the_tables_capacity) {
   constexpr int kCapacity = kernels::kTableCapacity;
-  const std::map<std::string, std::int64_t> expected{{"mini", 6}, {"sketch", 6}, {"adamw_8bit", 1}};
+  const std::map<std::string, std::int64_t> expected{
+      {"slim", 6}, {"mini", 6}, {"sketch", 6}, {"adamw_8bit", 1}};
   std::vector<Recipe> recipes = all_recipes();
   std::erase_if(recipes, [&](const Recipe& recipe) { return !expected.contains(recipe.name); });
   ASSERT_EQ(recipes.size(), expected.size());
   for (const Recipe& recipe : recipes) {
     SCOPED_TRACE(recipe.name);
-    const std::vector<std::int64_t> each_step(2, expected.at(recipe.name));
+    std::vector<std::int64_t> each_step(2, expected.at(recipe.name));
+    // Here the host can see that Slim needs no more surveys.
+    if (recipe.name == "slim") each_step.back() = 3;
     EXPECT_EQ(launches(recipe, 2), each_step);
     EXPECT_EQ(launches(recipe, kCapacity), each_step);
     EXPECT_LE(launches(recipe, 2 * kCapacity).back(), 2 * each_step.back());

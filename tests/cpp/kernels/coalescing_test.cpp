@@ -95,12 +95,33 @@ TEST_P(Coalescing, updates_move_gradient_and_weights_once_in_unbroken_requests) 
         const Moments moments{zeros(shard.size()), zeros(shard.size()),
                               static_cast<MomentScales*>(zeros(12 * runs)), StateFormat::Int8};
         run(&Backend::adamw,
-            {{weights_of(w), gradient_of(g), shard, moments, {.eps = 1}, {1, 0}, floats(1)}});
+            {{weights_of(w), gradient_of(g), {}, shard, moments, {.eps = 1}, {1, 0}, floats(1)}});
       }
       expect_coalesced(g.traffic.loads(), g.width);
       expect_coalesced(w.traffic.loads(), width);
       expect_coalesced(w.traffic.stores(), width);
     }
+  }
+}
+
+TEST_P(Coalescing, slim_moves_gradient_and_weights_once_in_unbroken_requests) {
+  for (const int width : {4, 2, 1}) {
+    const Watched g(*this, std::max(width, 2));
+    const Watched w(*this, width);
+    run(&Backend::slim, {{.weights = weights_of(w),
+                          .gradient = gradient_of(g),
+                          .shard = shard,
+                          .row_averages = floats(shard.rows),
+                          .col_averages = floats(shard.cols),
+                          .history = static_cast<SlimHistory*>(zeros(sizeof(SlimHistory))),
+                          .step = {1, 0},
+                          .row_sums = floats(shard.rows),
+                          .col_sums = floats(shard.cols),
+                          .partials = floats(slim_bands(shard) * shard.cols),
+                          .skipped = floats(1)}});
+    expect_coalesced(g.traffic.loads(), g.width);
+    expect_coalesced(w.traffic.loads(), width);
+    expect_coalesced(w.traffic.stores(), width);
   }
 }
 

@@ -17,7 +17,7 @@ from slimstep.cli.check.comparison import Case, Mismatch
 
 CASES = {case.name: case for case in check.all_cases()}
 CPU = torch.device("cpu")
-MINI = "apollo-mini, bf16 weights, 32-bit state"
+MINI = "apollo-mini, bf16 weights, 16-bit state"
 
 
 @pytest.fixture

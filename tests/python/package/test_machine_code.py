@@ -35,6 +35,9 @@ WIDE_ACCESSES = {
     "AdamWTasks ByteWeights": (9, 6),
     "ApplyTasks FloatWeights": (9, 8),
     "ApplyTasks ByteWeights": (8, 5),
+    "SweepTasks Bf16Run": (8, 2),
+    "SweepTasks FloatWeights": (8, 3),
+    "SweepTasks ByteWeights": (5, 0),
     "DequantizeTasks": (0, 3),
     "DecodeTasks": (0, 2),
 }
@@ -47,14 +50,16 @@ class Kernel:
     resources: dict[str, int]
     code: dict[int, str]  # By address.
 
-    def in_loops(self):
-        """The instructions that a branch leads back over, up to the last way out."""
+    def loops(self):
+        """The first and last address of what a branch leads back over, up to the last way out."""
         end = max(address for address, text in self.code.items() if "EXIT" in text)
-        loops = [
+        return [
             (int(target[1], 16), address)
             for address, text in self.code.items()
             if (target := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) and address < end
         ]
+
+    def inside(self, loops):
         return [text for at, text in self.code.items() if any(a <= at <= b for a, b in loops)]
 
 
@@ -66,7 +71,7 @@ def assert_wide(instructions, expected, name):
 
 
 def short_name(symbol):
-    return " ".join(re.findall(r"\d([A-Z][A-Za-z]+Tasks|FloatWeights|ByteWeights)", symbol))
+    return " ".join(re.findall(r"\d([A-Z][A-Za-z]+Tasks|Bf16Run|FloatWeights|ByteWeights)", symbol))
 
 
 def dump(*arguments):
@@ -119,6 +124,15 @@ def test_registers_and_shared_memory_leave_half_occupancy(kernels, architecture)
 
 def test_main_loops_move_16_bytes_at_a_time(kernels):
     for name, expected in WIDE_ACCESSES.items():
-        assert_wide(kernels[name].in_loops(), expected, name)
+        assert_wide(kernels[name].inside(kernels[name].loops()), expected, name)
     for name, expected in WIDE_ACCESSES_OF_ONE_PASS.items():
         assert_wide(kernels[name].code.values(), expected, name)
+
+
+def test_slims_main_loop_has_at_most_8_instructions_a_byte_in_bf16(kernels):
+    """A turn moves 6 bytes for each of a thread's 16 elements. Its inner loops serve wider rows."""
+    kernel = kernels["SweepTasks Bf16Run"]
+    first, last = main = max(kernel.loops(), key=lambda loop: loop[1] - loop[0])
+    inner = [(a, b) for a, b in kernel.loops() if first < a and b < last]
+    count = len(kernel.inside([main])) - len(kernel.inside(inner))
+    assert 16 * 10 < count <= 8 * 16 * 6

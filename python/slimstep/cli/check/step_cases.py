@@ -31,6 +31,8 @@ from slimstep.cli.check.comparison import (
 # an aligned one, which take different loops, and the aligned ones are more than one thread's task.
 _MATRICES = [(277, 37), (35, 531), (272, 64), (64, 272)]
 _ELEMENTWISE = [(35, 531), (272, 64), (1031,)]
+# Slim's rows are shared by one warp or by several, or are too long to be kept.
+_ROWS = [(277, 37), (130, 1024), (35, 2051), (3, 8704)]
 # A side as long as a real model's, whose sums are made in parts.
 _LONG = [(4200, 40), (40, 4200)]
 # Small tensors share a launch.
@@ -57,6 +59,7 @@ class Method:
     projection: dict[str, Any] = field(default_factory=dict)
     # What a NaN in the last element holds still: all of the matrix, if the rule needs a reduction.
     skipped: Any = ...
+    shapes: Sequence[tuple[int, ...]] = ()
 
     @property
     def has_dense_products(self) -> bool:
@@ -74,6 +77,9 @@ def _apollo(options: dict[str, Any], proj: str, rank: int) -> Method:
 
 
 METHODS = {
+    "slim": Method(
+        slimstep.Slim, reference.Slim, _COMMON | {"beta2": 0.9}, skipped=-1, shapes=_ROWS
+    ),
     "adamw": Method(slimstep.AdamW, reference.AdamW, _ADAM, skipped=(-1, -1)),
     "scs-adamw": Method(
         slimstep.SCSAdamW, reference.SCSAdamW, _COMMON | {"beta2": 0.9, "eps": 0.3}
@@ -95,7 +101,9 @@ METHODS = {
 def cases() -> Iterator[Case]:
     def case(name: str, weights: str, bits: int, extra: str = "", **changes: Any) -> Case:
         method = changes.pop("method", METHODS[name])
-        changes.setdefault("shapes", _MATRICES if method.projection else _ELEMENTWISE)
+        changes.setdefault(
+            "shapes", method.shapes or (_MATRICES if method.projection else _ELEMENTWISE)
+        )
         title = f"{name}, {weights} weights, {bits}-bit state{extra and ', '}{extra}"
         return Case(title, partial(_follow_the_rule, method, weights, bits, **changes))
 
@@ -111,10 +119,12 @@ def cases() -> Iterator[Case]:
         reverse = replace(method, options=method.options | {"proj_type": "reverse_std"})
         yield case(name, "bf16", 16, "many channels", shapes=_LONG)
         yield case(name, "fp32", 32, "long channels", shapes=_LONG, method=reverse)
-    for name in ("adamw", "apollo-mini", "apollo-sketch, rank 5"):
+    for name in ("slim", "adamw", "apollo-mini", "apollo-sketch, rank 5"):
         yield case(name, "fp32", 8, "many tensors", shapes=_MANY)
         yield case(name, "bf16", 16, "fp32 gradients", gradient_type=torch.float32)
-    for name in ("adamw", "scs-adamw", "apollo-mini", "apollo-sketch, rank 5"):
+    for name in METHODS:
+        yield case(name, "fp32", 32, "clipped", max_grad_norm=100.0)
+    for name in ("slim", "adamw", "scs-adamw", "apollo-mini", "apollo-sketch, rank 5"):
         yield Case(f"{name}, a gradient with a NaN", partial(_skip_a_nan, METHODS[name]))
 
 
@@ -125,9 +135,11 @@ def _follow_the_rule(
     device: torch.device,
     shapes: Sequence[tuple[int, ...]],
     gradient_type: torch.dtype | None = None,
+    max_grad_norm: float | None = None,
 ) -> None:
     params = [parameter(0.05 * noise(it, seed), weights, device) for seed, it in enumerate(shapes)]
     optimizer = method.build(params, state_bits)
+    optimizer.max_grad_norm = max_grad_norm
     rules = [method.rule(exact(param), **method.options) for param in params]
     is_coarse = device.type == "cuda" and weights != "fp32" and method.has_dense_products
     tolerance = _SIXTEEN_BIT_PRODUCTS if is_coarse else ARITHMETIC
@@ -141,6 +153,9 @@ def _follow_the_rule(
             else:
                 _C.set_gradient(param, gradient)  # The setter refuses another type.
         optimizer.step()
+        if max_grad_norm is not None:
+            norm = torch.stack([it.norm() for it in gradients]).norm()
+            gradients = [it * min(1, max_grad_norm / float(norm)) for it in gradients]
         for param, rule, gradient in zip(params, rules, gradients, strict=True):
             where = f"{label(param)} after step {step}"
             start = rule.weight.clone()

@@ -102,10 +102,10 @@ def weights_of(model):
     return {name: whole(p) for name, p in getattr(model, "module", model).named_parameters()}
 
 
-def assert_follows_one_process(model, method, tolerance=2e-3, **shape):
+def assert_follows_one_process(model, method, tolerance=2e-3, max_grad_norm=None, **shape):
     alone = Net(**shape)
     start = weights_of(alone)
-    expected = weights_of(train(alone, optimizer(method, alone)))
+    expected = weights_of(train(alone, optimizer(method, alone, max_grad_norm=max_grad_norm)))
     for name, actual in weights_of(model).items():
         assert change_error(actual, expected[name], start[name]) < tolerance, name
 

@@ -33,7 +33,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
-from helpers import METHODS, assert_identical, noise, params_of, run
+from helpers import METHODS, assert_identical, noise, params_of, run, set_grads
 
 MATRICES = [(40, 25), (17, 53), (2, 31), (31, 2)]
 
@@ -81,7 +81,7 @@ def test_convolutions_and_vectors(mesh, method):
     assert_steps_and_reloads(method, [(7, 6, 2, 2)], mesh, [Shard(1)])
 
 
-@pytest.mark.parametrize("method", ["mini", "sketch", "svd", "galore", "adafactor"])
+@pytest.mark.parametrize("method", ["slim", "mini", "sketch", "svd", "galore", "adafactor"])
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_stacks_of_experts(mesh, method, dim):
     assert_steps_and_reloads(method, [(4, 22, 10), (2, 10, 22)], mesh, [Shard(dim)], stacked=True)
@@ -153,6 +153,44 @@ def test_mini_sends_under_a_hundredth_of_the_gradients_bytes(mesh, dim):
     with all_reduces() as sizes:
         run_sharded(opt, 1)
     assert 0 < sum(sizes) < 0.01 * sum(start.nbytes for start in starts)
+
+
+def test_under_row_shards_slim_sends_only_its_columns_sums_once(mesh):
+    opt, _, _ = sharded_and_plain("slim", [(344, 128)], mesh, [Shard(0)])
+    run_sharded(opt, 1)
+    with all_reduces() as sizes:
+        run_sharded(opt, 2, 1)
+    # Beside them go which gradients there are, and the flag of a skip.
+    assert sizes == [2, 4 * 128, 4]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_slims_shards_agree_on_zero_and_huge_gradients(mesh, dim):
+    def spoil(step, gradient):
+        gradient[1:] *= 0 if step < 3 else 1
+        gradient *= {0: 0, 1: 0, 2: 1e8}.get(step, 1)
+
+    sharded, plain, starts = sharded_and_plain("slim", MATRICES, mesh, [Shard(dim)])
+    assert_same_changes(*(run_sharded(it, 16, spoil=spoil) for it in (sharded, plain)), starts)
+
+
+@every_exact_method
+def test_max_grad_norm_counts_each_element_once(mesh, method):
+    placements = [[Shard(0)], [Shard(1)], [Replicate()], None]
+    starts = [0.02 * noise(shape, seed) for seed, shape in enumerate(MATRICES + MATRICES[::-1])]
+    params = [
+        nn.Parameter(distributed(it.clone(), mesh, how) if how else it.clone())
+        for it, how in zip(starts, placements * 2, strict=True)
+    ]
+    sharded = run_sharded(optimizer(method, [{"params": params}], max_grad_norm=80.0), 5)
+    plain = optimizer(method, [{"params": [nn.Parameter(it.clone()) for it in starts]}])
+    for step in range(5):
+        set_grads(plain, step)
+        norm = nn.utils.clip_grad_norm_(params_of(plain), 80.0)
+        plain.step()
+    assert sharded.grad_norm == pytest.approx(norm.item(), rel=1e-6)
+    assert_same_on_all_ranks(sharded.grad_norm)
+    assert_same_changes(sharded, plain, starts)
 
 
 @every_exact_method

@@ -27,14 +27,25 @@ def mesh():
     return init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("stage", "data", "tensor"))
 
 
-@pytest.mark.parametrize("method", ["random", "sketch", "mini", "galore", "adamw"])
-def test_follows_one_process(mesh, method):
+@pytest.mark.parametrize(
+    ("method", "limit"),
+    [
+        ("slim", 0.1),
+        ("random", None),
+        ("sketch", None),
+        ("mini", 0.1),
+        ("galore", None),
+        ("adamw", None),
+    ],
+)
+def test_follows_one_process(mesh, method, limit):
     index = mesh["stage"].get_local_rank()
     model = Net(inners=INNERS)
     del model.blocks[str(1 - index)]
     setattr(model, "head" if index == 0 else "embedding", None)
     with_fsdp(with_tensor_parallelism(model, mesh["tensor"]), mesh["data"])
-    opt = optimizer(method, model)
+    opt = optimizer(method, model, max_grad_norm=limit)
+    opt.share_grad_norm(mesh["stage"].get_group())
     stage = PipelineStage(model, index, 2, torch.device("cpu"), group=mesh["stage"].get_group())
     schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
     for step in range(STEPS):
@@ -42,7 +53,7 @@ def test_follows_one_process(mesh, method):
         schedule.step(inputs) if index == 0 else schedule.step(target=targets)
         opt.step()
         opt.zero_grad()
-    assert_follows_one_process(model, method, inners=INNERS)
+    assert_follows_one_process(model, method, max_grad_norm=limit, inners=INNERS)
 
 
 def test_shards_whose_8bit_state_could_not_be_saved_are_refused_at_the_first_step():

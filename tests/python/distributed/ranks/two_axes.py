@@ -39,10 +39,12 @@ def test_matrices_cut_twice(mesh, method, dims):
     assert_steps_and_reloads(method, [(41, 25), (17, 53), (1, 9)], mesh, list(map(Shard, dims)))
 
 
-@pytest.mark.parametrize("method", ["mini", "galore", "adafactor"])
+@pytest.mark.parametrize("method", ["slim", "mini", "galore", "adafactor"])
 def test_stacks_cut_by_expert_and_by_row(mesh, method):
     shapes = [(3, 21, 10), (1, 10, 21)]
-    assert_steps_and_reloads(method, shapes, mesh, [Shard(0), Shard(1)], stacked=True)
+    assert_steps_and_reloads(
+        method, shapes, mesh, [Shard(0), Shard(1)], stacked=True, max_grad_norm=40.0
+    )
 
 
 @every_exact_method
