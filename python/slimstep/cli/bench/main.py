@@ -43,6 +43,7 @@ def _recipes() -> dict[str, Recipe]:
         return replace(OPTIMIZERS[name], int8_weights=True, peer=name, **changes)
 
     int8 = {
+        "slim-int8": on_int8_weights("slim"),
         "apollo-mini-int8": on_int8_weights("apollo-mini"),
         "q-apollo": on_int8_weights("apollo", build=ours("QAPOLLOAdamW")),
         "q-galore-8bit": on_int8_weights("galore-8bit", build=ours("QGaLoreAdamW8bit")),

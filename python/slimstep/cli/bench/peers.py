@@ -22,7 +22,8 @@ def _plain_groups(params: ModelOrGroups, projection: dict[str, Any]) -> list[dic
     if not isinstance(params, torch.nn.Module):
         return [{"params": group["params"], **projection} for group in params]
     return [
-        {"params": group["params"], **(projection if group["name"] == "matrices" else {})}
+        {"params": group["params"], "name": group["name"]}
+        | (projection if group["name"] == "matrices" else {})
         for group in slimstep.param_groups(params)
     ]
 
@@ -58,6 +59,7 @@ FUSED_SGD = "torch-sgd"
 PEERS = {
     FUSED_ADAMW: Recipe(_peer("torch.optim.AdamW", fused=True), 2e-3),
     FUSED_SGD: Recipe(_peer("torch.optim.SGD", fused=True), 1e-2),
+    "torch-adafactor": Recipe(_peer("torch.optim.Adafactor"), 1e-2),
     "apollo-torch-mini": Recipe(_apollo("tensor", 128), 1e-2, 1, needs="apollo_torch"),
     "apollo-torch": Recipe(_apollo("channel", 1), 1e-2, apollo_rank, needs="apollo_torch"),
     "galore-torch": _galore("GaLoreAdamW", no_deprecation_warning=True),

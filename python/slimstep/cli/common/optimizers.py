@@ -27,6 +27,8 @@ class Recipe:
     needs: str = "torch"
     # `lr` is for fresh weights, and would wipe out what a pretrained model knows.
     fine_tuning_lr: float = 3e-4
+    # In pre-training, embeddings, the head and vectors get this many times `lr`.
+    embedding_factor: float = 1
     # The kinds of device that it has kernels for.
     devices: tuple[str, ...] = ("cpu", "cuda")
     # Whether `bench` gives it int8 weights.
@@ -78,6 +80,9 @@ def ours(class_name: str, **options: Any) -> Builder:
 ADAFACTOR_AS_ADAM = {"relative_step": False, "scale_parameter": False}
 
 OPTIMIZERS = {
+    "slim": Recipe(
+        ours("Slim"), 2e-3, None, "torch-adafactor", fine_tuning_lr=1e-4, embedding_factor=10
+    ),
     "apollo-mini": Recipe(ours("APOLLOMini"), 1e-2, 1, "apollo-torch-mini"),
     "apollo": Recipe(ours("APOLLOAdamW", proj="random"), 1e-2, apollo_rank, "apollo-torch"),
     "apollo-sketch": Recipe(ours("APOLLOAdamW", proj="sketch"), 1e-2, apollo_rank, "apollo-torch"),

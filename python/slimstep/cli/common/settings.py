@@ -25,6 +25,8 @@ class Settings:
     model: str = "small"
     rank: int | None = None
     lr: float | None = None
+    embedding_lr: float | None = None
+    max_grad_norm: float | None = None
     steps: int = 600
     batch: int = 16
     seq_len: int = 64
@@ -56,14 +58,20 @@ class Settings:
             raise CommandError(
                 f"--rank {self.rank} does not apply to --optimizer {self.optimizer}, which {reason}"
             )
-        chosen = replace(self, rank=self.rank or rank, lr=lr if self.lr is None else self.lr)
-        return chosen if self.radius is None else chosen._with_radius_schedule()
+        lr = lr if self.lr is None else self.lr
+        chosen = replace(self, rank=self.rank or rank, lr=lr)
+        if self.embedding_lr is None:
+            factor = 1 if self.is_fine_tuning else recipe.embedding_factor
+            chosen = replace(chosen, embedding_lr=factor * lr)
+        return chosen if self.radius is None else chosen._with_radius_defaults()
 
-    def _with_radius_schedule(self) -> "Settings":
+    def _with_radius_defaults(self) -> "Settings":
         # A short run needs its masks renewed sooner than the paper's 200 steps.
         interval = self.radius_interval or min(200, max(2, self.steps // 12))
         start = self.steps // 5 if self.radius_start is None else self.radius_start
-        return replace(self, radius_start=start, radius_interval=interval)
+        # Its dense steps deliver all that was held back since the last one.
+        norm = self.max_grad_norm or 1.0
+        return replace(self, radius_start=start, radius_interval=interval, max_grad_norm=norm)
 
     def with_absolute_paths(self) -> "Settings":
         """So that the run can be resumed from any folder."""
@@ -81,6 +89,8 @@ class Settings:
         may_change = ["steps", "text", "valid_text", "field"]
         # These save memory, which a run that has moved to a smaller machine may need.
         may_change += ["step_in_backward", "checkpoint_activations"]
+        # A run that has met spikes may need this.
+        may_change.append("max_grad_norm")
         # A pretrained model may move too. Its tokens and its shapes are compared.
         if self.is_fine_tuning and given.get("model") not in MODELS:
             may_change.append("model")

@@ -69,7 +69,8 @@ def load(folder_or_file: Path) -> Checkpoint:
             f"{FORMAT_VERSION}: upgrade slimstep"
         )
     try:
-        settings = Settings(**contents["settings"])
+        # Before --embedding-lr, a run had one rate.
+        settings = Settings(**{"embedding_lr": contents["settings"]["lr"]} | contents["settings"])
         if contents["format_version"] == 1:
             states = {name: contents[name] for name in ("model", "optimizer")}
             layout, shards = ONE_RANK, None

@@ -52,6 +52,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "the peak learning rate (default: by optimizer, and lower to fine-tune)",
         type=non_negative_number,
     )
+    setting(
+        "--embedding-lr",
+        "the peak rate of embeddings, the output head and vectors (default: --lr, but ten "
+        "times that when slim pre-trains)",
+        type=non_negative_number,
+        metavar="LR",
+    )
+    setting(
+        "--max-grad-norm",
+        "clip the gradients to this global norm (default: none, but 1 with --radius)",
+        type=positive_number,
+        metavar="NORM",
+    )
     setting("--steps", "steps in all: a tenth warm up, then the rate falls by a cosine", **COUNT)
     setting("--batch", "sequences in a micro-batch", **COUNT)
     setting("--accumulate", "micro-batches in a step", **COUNT)

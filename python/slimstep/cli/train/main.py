@@ -166,10 +166,12 @@ def _corpus(settings: Settings, source: Pretrained | None, resumed: Checkpoint |
 def _announce(training: Training, running_on: str, resumed: Checkpoint | None) -> None:
     settings = training.settings
     rank = "" if settings.rank is None else f", rank {settings.rank}"
+    rest = f" ({settings.embedding_lr:g} for embeddings)" * (settings.embedding_lr != settings.lr)
+    clipped = f", clipped to {settings.max_grad_norm:g}" if settings.max_grad_norm else ""
     int8 = ", linear layers in int8" if settings.int8_weights else ""
     count = f"{training.parameter_count:,} {settings.dtype} parameters"
     note(f"Model      {settings.model}, {count}{int8}")
-    note(f"Optimizer  {settings.optimizer}, lr {settings.lr:g}{rank}")
+    note(f"Optimizer  {settings.optimizer}, lr {settings.lr:g}{rest}{rank}{clipped}")
     note(f"Text       {settings.text or 'built in'}, {len(training.corpus.train):,} tokens")
     note(f"Device     {running_on}")
     if (spread := training.layout).size > 1:
@@ -233,6 +235,8 @@ def _save_or_warn(saver: Saver) -> None:
 def _require_finite(loss: float, training: Training) -> None:
     if not math.isfinite(loss):
         advice = ", or --dtype bf16" if training.settings.dtype == "fp16" else ""
+        if (rest := training.settings.embedding_lr) != training.settings.lr:
+            advice = f", or an --embedding-lr below {rest:g}{advice}"
         raise CommandError(
             f"the loss is {loss} at step {training.step}: "
             f"try an --lr below {training.settings.lr:g}{advice}"

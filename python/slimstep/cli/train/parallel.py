@@ -23,8 +23,6 @@ from slimstep.cli.train.pretrained import Pretrained
 from slimstep.cli.train.text import Corpus
 from slimstep.cli.train.training import Training, cross_entropy
 
-# Radius's dense steps deliver all that was held back since the last one.
-_RADIUS_MAX_GRAD_NORM = 1.0
 # The target that cross_entropy leaves out.
 _IGNORED = -100
 
@@ -108,12 +106,6 @@ class _Replicated(_Parallel):
                 interval=settings.radius_interval,
             )
 
-    def _own_gradients(self, sequences: range) -> Tensor:
-        loss = super()._own_gradients(sequences)
-        if self.radius is not None:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), _RADIUS_MAX_GRAD_NORM)
-        return loss
-
     def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if is_last else self._wrapped.no_sync()
 
@@ -192,6 +184,7 @@ class _Pipelined(_Sharded):
             output_args=logits if self._is_last else hidden,
             group=self._mesh.get_group("pp"),
         )
+        self.optimizer.share_grad_norm(self._mesh.get_group("pp"))
         self._schedule: Any = Schedule1F1B(stage, self._passes, self._stage_loss, scale_grads=False)
 
     def _stage_loss(self, logits: Tensor, targets: Tensor) -> Tensor:

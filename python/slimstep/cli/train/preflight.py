@@ -108,10 +108,10 @@ def _remedy(
         changes.append("--dtype bf16")
         remedy = attempt(settings.batch)
     remedy = remedy or attempt(1)
-    if not remedy and (setup.optimizer, setup.accumulate) != ("apollo-mini", 1):
-        changes += ["--optimizer apollo-mini"] * (setup.optimizer != "apollo-mini")
+    if not remedy and (setup.optimizer, setup.accumulate) != ("slim", 1):
+        changes += ["--optimizer slim"] * (setup.optimizer != "slim")
         one_pass = "no --adaptive-batch" if settings.adaptive_batch else "--accumulate 1"
         changes += [one_pass] * (setup.accumulate > 1)
-        setup = replace(setup, optimizer="apollo-mini", rank=1, accumulate=1)
+        setup = replace(setup, optimizer="slim", rank=None, accumulate=1)
         remedy = attempt(settings.batch) or attempt(1)
     return remedy or "it takes a smaller --model or a shorter --seq-len"

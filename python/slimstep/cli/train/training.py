@@ -1,4 +1,4 @@
-"""The training loop, shared by `slimstep train` and the quality benchmark."""
+"""The training loop, shared by `slimstep train` and the benchmarks."""
 
 import contextlib
 import math
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from slimstep._optim.grouping import ROLE_KEY, groups_by_role
+from slimstep._optim.roles import EMBEDDINGS, EXPERTS, MATRICES, VECTORS
 from slimstep.cli.common.layout import ONE_RANK, RankLayout
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, build_model, checkpointing_method
@@ -60,8 +61,9 @@ class Training:
         self.settings = settings = settings.completed_from(
             recipe, source.hidden if source else None
         )
-        assert settings.lr is not None
-        self._peak_lr = settings.lr
+        assert settings.lr is not None and settings.embedding_lr is not None
+        self._peak_rates = dict.fromkeys((MATRICES, EXPERTS), settings.lr)
+        self._peak_rates |= dict.fromkeys((EMBEDDINGS, VECTORS), settings.embedding_lr)
         self.corpus = corpus
         self.device = device
         self.dtype = DTYPES[settings.dtype]
@@ -81,6 +83,7 @@ class Training:
         # What a training pass calls: the model, or DDP around it.
         self._wrapped = self.model
         self.optimizer: Any = recipe.build(self.model, settings.lr, settings.rank)
+        self.optimizer.max_grad_norm = settings.max_grad_norm
         self._prepare()
         self.batch_size = BatchSize(self.model, settings, self.layout)
 
@@ -122,7 +125,7 @@ class Training:
         self.model.train()
         while self.step < settings.steps:
             for group in self.optimizer.param_groups:
-                group["lr"] = self._peak_lr * lr_factor(self.step, settings.steps)
+                group["lr"] = self._peak_rates[group["name"]] * self._lr_factor()
             # Dropout depends on seed and step alone, as the batch does: there is no state to save.
             seed = random.Random(f"dropout:{settings.seed}:{self.step}").getrandbits(63)
             torch.manual_seed(seed + self.rank)
@@ -132,6 +135,9 @@ class Training:
             self.step += 1
             self.losses.append(float(loss))
             yield self.losses[-1]
+
+    def _lr_factor(self) -> float:
+        return lr_factor(self.step, self.settings.steps)
 
     def _gradients(self, sequences: int) -> torch.Tensor | float:
         """Takes the step's sequences forward and backward, and returns their loss."""

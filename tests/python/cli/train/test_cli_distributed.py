@@ -35,6 +35,7 @@ QUICK = "--steps 6 --batch 12 --seq-len 16 --text text.txt --valid-text valid.tx
 ADAMW = f"{QUICK} --optimizer adamw"
 RUNS = {
     "mini": QUICK,
+    "slim": f"{QUICK} --optimizer slim --max-grad-norm 0.5",
     "apollo": f"{QUICK} --optimizer apollo --accumulate 2",
     "galore": f"{QUICK} --optimizer galore --rank 8 --checkpoint-activations",
     "8bit": f"{QUICK} --optimizer adamw-8bit",
@@ -53,6 +54,8 @@ TWO = [
     ("apollo", "--tp 2"),
     ("apollo", "--pp 2"),
     ("mini", "--pp 2"),
+    ("slim", "--pp 2"),
+    ("slim", "--tp 2"),
     ("galore", "--fsdp 2"),
     ("galore", "--tp 2"),
     ("galore", "--pp 2"),
@@ -64,7 +67,7 @@ EIGHT = [
 ]
 TUNED = [("gpt2", ""), ("gpt2", "--fsdp 2"), ("llama", "--pp 2"), ("tied", "--tp 2")]
 RESUMED = [*TWO[:4], ("8bit", "--fsdp 2"), ("bf16", "--fsdp 2"), ("dropout", "--pp 2")]
-RESUMED += [("adaptive", ""), ("unused", "--fsdp 2")]
+RESUMED += [("slim", "--fsdp 2"), ("adaptive", ""), ("unused", "--fsdp 2")]
 
 
 def name_of(run, layout, *more):

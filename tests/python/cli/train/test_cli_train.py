@@ -59,6 +59,36 @@ def test_resuming_gives_the_bits_of_an_unbroken_run(run, during_step, optimizer,
     torch.testing.assert_close(actual["model"], expected["model"], rtol=0, atol=0)
 
 
+def test_embeddings_the_head_and_vectors_have_a_rate_of_their_own(run):
+    def moved(name, *rates):
+        run(*QUICK, "--optimizer", "slim", *rates, "--out", name)
+        end = torch.load(f"{name}/checkpoint.pt")["model"]
+        return {"proj" in key for key in end if not end[key].equal(start[key])}
+
+    run(*QUICK, "--lr", "0", "--out", "start")
+    start = torch.load("start/checkpoint.pt")["model"]
+    assert moved("matrices", "--embedding-lr", "0") == {True}
+    assert moved("rest", "--lr", "0", "--embedding-lr", "0.01") == {False}
+    assert run(*QUICK, "--optimizer", "slim", "--lr", "0.001")["embedding_lr"] == 0.01
+
+
+def test_max_grad_norm_clips_as_torch_does_and_may_be_added_on_resuming(run, monkeypatch):
+    flags = [*QUICK, "--optimizer", "slim"]
+    unclipped = run(*flags, "--out", "run")["training_loss"]
+    clipped = run(*flags, "--max-grad-norm", "0.5")["training_loss"]
+    assert run("--resume", "run", "--steps", "7", "--max-grad-norm", "2")["max_grad_norm"] == 2
+    gradients = Training._gradients
+
+    def clipping(self, sequences):
+        loss = gradients(self, sequences)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        return loss
+
+    monkeypatch.setattr(Training, "_gradients", clipping)
+    assert clipped == pytest.approx(run(*flags)["training_loss"], abs=1e-4)
+    assert clipped != pytest.approx(unclipped, abs=1e-2)
+
+
 def test_int8_weights_learn_and_resume_with_the_same_bits(run, during_step):
     flags = [*QUICK, "--int8-weights", "--accumulate", "2", "--dtype", "bf16", *SAVERS]
     unbroken = run(*flags, "--out", "unbroken")
