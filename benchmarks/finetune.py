@@ -20,7 +20,7 @@ from slimstep.cli.bench.timing import state_bytes
 from slimstep.cli.common.formatting import note
 from slimstep.cli.common.machine import peak_bytes, return_freed_memory
 
-RATES = {"adamw": 3e-5, "galore": 5e-5, "apollo": 3e-5, "lora": 5e-4}
+RATES = {"adamw": 3e-5, "slim": 3e-5, "galore": 5e-5, "apollo": 3e-5, "lora": 5e-4}
 BATCH_SIZE = 32
 
 
@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, help=f"by default {RATES}")
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bf16", action="store_true", help="train under autocast")
     return parser.parse_args()
 
 
@@ -54,6 +55,8 @@ def batches(path: Path, tokenizer) -> list[transformers.BatchEncoding]:
 
 
 def prepare(model, method: str, lr: float, rank: int):
+    if method == "slim":
+        return model, slimstep.Slim(model, lr=lr)
     if method == "galore":
         return model, slimstep.GaLoreAdamW(model, lr=lr, rank=rank, scale=4)
     if method == "apollo":
@@ -83,7 +86,8 @@ def main() -> None:
     started = time.perf_counter()
     model.train()
     for step, batch in enumerate(train, 1):
-        loss = model(**batch).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
+            loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -97,8 +101,9 @@ def main() -> None:
     result = {
         "method": args.method,
         "lr": lr,
-        "rank": None if args.method == "adamw" else args.rank,
+        "rank": None if args.method in ("adamw", "slim") else args.rank,
         "seed": args.seed,
+        "bf16": args.bf16,
         "accuracy": hits.double().mean().item(),
         "state_bytes": state_bytes(optimizer),
         "peak_bytes": peak_bytes(torch.device("cpu")),

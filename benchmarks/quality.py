@@ -27,20 +27,7 @@ from slimstep.cli.train.text import load_corpus
 RANDOMIZED = Recipe(ours("GaLoreAdamW", svd_method="randomized"), 1e-2, quarter_rank, "galore")
 
 
-def adamw_with_two_rates(model: torch.nn.Module, lr: float, rank: None) -> torch.optim.Optimizer:
-    """Embeddings, the head and vectors get ten times the rate, as under the projected methods."""
-    optimizer = OPTIMIZERS["adamw"].build(model, lr, rank)
-
-    def raise_the_rest(*_: object) -> None:
-        for group in optimizer.param_groups[1:]:
-            group["lr"] = 10 * optimizer.param_groups[0]["lr"]
-
-    optimizer.register_step_pre_hook(raise_the_rest)
-    return optimizer
-
-
-TWO_RATES = Recipe(adamw_with_two_rates, 2e-3, None, "adamw")
-RECIPES = OPTIMIZERS | PEERS | {"galore-randomized": RANDOMIZED, "adamw-two-rates": TWO_RATES}
+RECIPES = OPTIMIZERS | PEERS | {"galore-randomized": RANDOMIZED}
 
 
 def parse_arguments() -> argparse.Namespace:

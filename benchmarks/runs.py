@@ -29,26 +29,31 @@ class Result:
 
 
 class Runs:
-    def __init__(self, path: Path, corpus: Corpus) -> None:
+    def __init__(self, path: Path, corpus: Corpus, loop: type[Training] = Training) -> None:
         path.touch()
-        self._path, self._corpus = path, corpus
+        self._path, self._corpus, self._loop = path, corpus, loop
 
     def result(self, settings: Settings, recipe: Recipe) -> Result:
         chosen = asdict(settings.completed_from(recipe))
         run = {name: value for name, value in chosen.items() if value not in (None, False)}
         run |= {"seed": settings.seed, "text_digest": self._corpus.digest}
+        run |= {"loop": self._loop.__name__}
         record = self._recorded(run)
         if record is None:
             record = {"run": run, **self._train(settings, recipe)}
             self._append(record)
-            note(f"{run['optimizer']}, lr {run['lr']:g}, seed {run['seed']}: {record['seconds']} s")
+            rates = " and ".join(f"{run[it]:g}" for it in ("lr", "embedding_lr") if it in run)
+            note(
+                f"{run['optimizer']}, lr {rates}, {run['steps']} steps, seed {run['seed']}: "
+                f"loss {record['validation_loss'] or math.inf:.3f} in {record['seconds']} s"
+            )
         return Result(record["validation_loss"] or math.inf, record["state_bytes"], record["curve"])
 
     def _train(self, settings: Settings, recipe: Recipe) -> dict[str, Any]:
         if not is_installed(recipe.needs):
             raise CommandError(f"{settings.optimizer} needs {recipe.needs}, which is not installed")
         started = time.perf_counter()
-        training = Training(settings, recipe, self._corpus, torch.device("cpu"))
+        training = self._loop(settings, recipe, self._corpus, torch.device("cpu"))
         span, curve = max(1, settings.steps // _CURVE_POINTS), []
         for loss in training.remaining_steps():
             if not math.isfinite(loss):
