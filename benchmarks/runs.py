@@ -25,6 +25,7 @@ _CURVE_POINTS = 30
 class Result:
     validation_loss: float  # Infinite if the run diverged.
     state_bytes: int
+    steps: int
     curve: list[list[float]]  # Steps, tokens, and the mean training loss since the last point.
 
 
@@ -47,7 +48,12 @@ class Runs:
                 f"{run['optimizer']}, lr {rates}, {run['steps']} steps, seed {run['seed']}: "
                 f"loss {record['validation_loss'] or math.inf:.3f} in {record['seconds']} s"
             )
-        return Result(record["validation_loss"] or math.inf, record["state_bytes"], record["curve"])
+        return Result(
+            record["validation_loss"] or math.inf,
+            record["state_bytes"],
+            record["steps"],
+            record["curve"],
+        )
 
     def _train(self, settings: Settings, recipe: Recipe) -> dict[str, Any]:
         if not is_installed(recipe.needs):
@@ -65,6 +71,7 @@ class Runs:
         return {
             "validation_loss": loss if math.isfinite(loss) else None,
             "state_bytes": state_bytes(training.optimizer),
+            "steps": training.step,
             "seconds": round(time.perf_counter() - started, 1),
             "curve": curve,
         }

@@ -21,7 +21,7 @@ from slimstep.cli.bench.peers import PEERS
 from slimstep.cli.common.errors import CommandError, require_train_extra
 from slimstep.cli.common.formatting import format_table
 from slimstep.cli.common.models import MODELS, Llama
-from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe
+from slimstep.cli.common.optimizers import OPTIMIZERS, Recipe, ours
 from slimstep.cli.common.plot import require_drawable
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.train.text import load_corpus
@@ -29,7 +29,15 @@ from study_plots import draw
 from study_setups import ByTokens, MixedPrecision, MuonWithAdamW, ShortTrial, tokenized
 from tuning import Rates, search
 
-RECIPES = OPTIMIZERS | PEERS | {"torch-muon": Recipe(MuonWithAdamW, 4e-3)}
+# Slim's averages forget at this rate, which may suit short runs better than AdamW's 0.999.
+RECIPES = (
+    OPTIMIZERS
+    | PEERS
+    | {
+        "adamw-0.99": Recipe(ours("AdamW", betas=(0.9, 0.99)), 2e-3),
+        "torch-muon": Recipe(MuonWithAdamW, 4e-3),
+    }
+)
 LARGER = Llama(256, 688, heads=4, layers=4, vocabulary=4096)
 SETTINGS = {
     "small": Settings(),
@@ -39,6 +47,7 @@ SETTINGS = {
 # Where each search starts, on the small model and on the larger one.
 FIRST_RATES = {
     "adamw": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
+    "adamw-0.99": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
     "adamw-8bit": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
     "scs-adamw": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
     "slim": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
@@ -136,7 +145,7 @@ def table(entries: list[Entry]) -> str:
                 f"{statistics.fmean(entry.losses):.3f}",
                 f"{max(entry.losses) - min(entry.losses):.3f}" if len(entry.losses) > 1 else "",
                 f"{first.state_bytes:,}",
-                f"{first.curve[-1][0]:,}" if first.curve else "",
+                f"{first.steps:,}",
                 "  ".join(f"{it}: {loss:.3f}" for it, loss in sorted(entry.by_rates.items())),
             ]
         )

@@ -11,6 +11,7 @@ from runs import Result
 # A title, a marker and a line. An 8-bit curve lies on its float one, so it is dotted.
 LOOKS = {
     "adamw": ("AdamW", "o", "-"),
+    "adamw-0.99": ("AdamW, β2 = 0.99", "8", "--"),
     "adamw-8bit": ("8-bit AdamW", "o", ":"),
     "scs-adamw": ("SCSAdamW", "p", "--"),
     "slim": ("Slim", "*", "-"),

@@ -108,15 +108,27 @@ void fold_task(const SlimJob job, Range strip) {
   });
 }
 
-void update_averages(const SlimJob job) {
+SlimSums whole_sums(const SlimJob& job) {
   using Doubles = double __attribute__((vector_size(8 * kLanes)));
-  Doubles sums{};
+  const ColumnScaling columns(job.history->level);
+  Doubles gradient{};
+  Doubles scaled{};
   for_each_vector(0, job.shard.global_cols, [&](std::int64_t col, auto lanes) SLIMSTEP_LAMBDA {
-    sums += __builtin_convertvector(load(job.col_sums + col, lanes), Doubles);
+    const auto sum = __builtin_convertvector(load(job.col_sums + col, lanes), Doubles);
+    const Floats factor = 1.0F / columns.squared_divisor(load(job.col_averages + col, lanes));
+    gradient += sum;
+    scaled += sum * __builtin_convertvector(factor, Doubles);
   });
-  double sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  const Averaging averaging(job, sum);
+  SlimSums sums;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    sums.gradient += gradient[lane];
+    sums.scaled += scaled[lane];
+  }
+  return sums;
+}
+
+void update_averages(const SlimJob job) {
+  const Averaging averaging(job, whole_sums(job));
   if (!averaging.is_usable) return;
   for_each_vector(0, job.shard.rows, [&](std::int64_t row, auto lanes) SLIMSTEP_LAMBDA {
     float* average = job.row_averages + row;

@@ -346,11 +346,14 @@ struct AverageTasks {
 
   static SLIMSTEP_INLINE void run(const SlimJob& job, std::int64_t /*task*/) {
     if (job.is_needless()) return;
-    double sum = 0;
+    const ColumnScaling columns(job.history->level);
+    SlimSums own;
     for (std::int64_t col = thread_index(); col < job.shard.global_cols; col += kThreads) {
-      sum += job.col_sums[col];
+      const double sum = job.col_sums[col];
+      own.gradient += sum;
+      own.scaled += sum * (1 / columns.squared_divisor(job.col_averages[col]));
     }
-    const Averaging averaging(job, sum_block(sum));
+    const Averaging averaging(job, {sum_block(own.gradient), sum_block(own.scaled)});
     if (!averaging.is_usable) return;
     for (std::int64_t row = thread_index(); row < job.shard.rows; row += kThreads) {
       job.row_averages[row] = averaging.of_row(job.row_averages[row], job.row_sums[row]);

@@ -60,14 +60,20 @@ class RowScaling {
   float size_, per_sum_, per_col_, per_weight_;
 };
 
-/// 5 and 6. How a step enters the averages, given the sum of its G² before clipping.
+/// A whole matrix's sums of G² and of X², before clipping.
+struct SlimSums {
+  double gradient = 0, scaled = 0;
+};
+
+/// 5 and 6. How a step enters the averages.
 class Averaging {
  public:
-  SLIMSTEP_INLINE Averaging(const SlimJob& job, double sum) : rows_(job), next(*job.history) {
+  SLIMSTEP_INLINE Averaging(const SlimJob& job, SlimSums sums) : rows_(job), next(*job.history) {
     constexpr float kLeastLevel = 1e-36F, kMostGrowth = 100, kSurprise = 1e4F, kMostSurprises = 10;
     const double clip = job.clip.value();
     const double per_sum = clip * clip / static_cast<double>(job.shard.global_rows);
-    const double level = sum * per_sum / static_cast<double>(job.shard.global_cols);
+    const double per_total = per_sum / static_cast<double>(job.shard.global_cols);
+    const double level = sums.gradient * per_total;
     is_usable = level >= kLeastLevel && level <= kLargestSquare;
     const bool is_surprise =
         level > next.level * double{kSurprise} || level * kSurprise < next.level;
@@ -78,12 +84,15 @@ class Averaging {
       return;
     }
     const double share = lesser(1.0, double{kMostGrowth} * next.level / level);
+    // A spike in a quiet column is far larger in X than in G.
+    const double row_share =
+        lesser(1.0, double{kMostGrowth} * next.level / (sums.scaled * per_total));
     next.weight = job.beta2 * next.weight + job.one_minus_beta2;
     const float entering = lesser(job.one_minus_beta2 / next.weight, 1.0F);
     kept_of_col_ = 1 - entering;
     per_col_sum_ = static_cast<float>(entering * share * per_sum);
     kept_of_row_ = job.beta2;
-    per_mean_square_ = static_cast<float>(job.one_minus_beta2 * share);
+    per_mean_square_ = static_cast<float>(job.one_minus_beta2 * row_share);
     next.level = static_cast<float>(double{kept_of_col_} * next.level + entering * share * level);
   }
 

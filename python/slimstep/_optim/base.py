@@ -41,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
         make_plain(keywords, self._options)
         defaults |= foreign_keys.own_keywords(type(self).__name__, keywords, self._options)
         self._core.check_options(defaults)
-        self.max_grad_norm = defaults.pop("max_grad_norm")
+        self._core.max_grad_norm = defaults.pop("max_grad_norm")
         if isinstance(params, nn.Module):
             params = grouping.param_groups(params, target_modules)
         elif target_modules is not None:
@@ -62,19 +62,22 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if original := self._originals.get(id(group)):
                 original.follow()
+            # ZeroRedundancyOptimizer puts it there, and later a checkpoint's.
+            if "max_grad_norm" in group and self._core.max_grad_norm is not None:
+                group["max_grad_norm"] = self._core.max_grad_norm
         return self.param_groups, self.state, self._parts.of(self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         self._start_core()
-        self.max_grad_norm = state.pop("max_grad_norm", None)
+        self._core.max_grad_norm = state.pop("max_grad_norm", None)
         super().__setstate__(state)
         for group in self.param_groups:
             self._originals[id(group)] = Original(group)
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_skip_counts()
-        pickled = super().__getstate__() | {"max_grad_norm": self.max_grad_norm}
+        pickled = super().__getstate__() | {"max_grad_norm": self._core.max_grad_norm}
         if not dtensors_in(self.param_groups):
             # As a state dict has it, since torch.save refuses to see one memory as two types.
             stepped = [
@@ -96,6 +99,9 @@ class Optimizer(torch.optim.Optimizer):
             foreign_keys.translate(param_group, self._options, is_complete=False)
             self._check_keys(param_group)
             self._core.check_options(self.defaults | param_group)
+            limits = {self._core.max_grad_norm, param_group.get("max_grad_norm")} - {None}
+            if len(limits) > 1:
+                raise ValueError(f"max_grad_norm must be the same in all groups, and not {limits}")
             grouping.complete(param_group, self.defaults)
         super().add_param_group(param_group)
         if "param_names" in param_group:
@@ -144,7 +150,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def max_grad_norm(self) -> float | None:
         """A step scales the gradients of all groups so that their common norm is at most this."""
-        return self._core.max_grad_norm
+        in_groups = (group.get("max_grad_norm") for group in self.param_groups)
+        return self._core.max_grad_norm or next(filter(None, in_groups), None)
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
@@ -152,6 +159,8 @@ class Optimizer(torch.optim.Optimizer):
         make_plain(option, option.keys())
         self._core.check_options(option)
         self._core.max_grad_norm = option["max_grad_norm"]
+        for group in self.param_groups:
+            group.pop("max_grad_norm", None)
 
     @property
     def grad_norm(self) -> float | None:

@@ -57,8 +57,8 @@ class Slim:
             return
 
         # 5
-        share = min(1, 100 / growth)
+        share, row_share = (min(1, float(100 * level / it.mean())) for it in (columns, rows))
         self.t += 1
-        averages = beta * self.row_averages + (1 - beta) * share * rows
+        averages = beta * self.row_averages + (1 - beta) * row_share * rows
         self.row_averages = averages.where(is_usable, self.row_averages)
         self.column_averages = self.column_averages.lerp(share * columns, (1 - beta) / weight)

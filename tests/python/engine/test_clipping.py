@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import slimstep
 from helpers import (
     SHAPES,
     assert_identical,
@@ -25,6 +26,7 @@ from helpers import (
     user_warnings,
     weights,
 )
+from slimstep.cli.check.comparison import exact
 
 # The helpers' gradients have norms of about 45, 90 and 135 in turn.
 LIMIT = 60.0
@@ -75,11 +77,21 @@ def test_narrow_weights_are_clipped_by_their_gradients_exact_norm(device, method
         layer = int8_layer((20, 300), device, torch.bfloat16)
         return [layer.weight, *make_params(SHAPES, device, torch.bfloat16)]
 
-    opt = build(method, make(), max_grad_norm=1.0)
-    set_grads(opt, 0)
-    opt.step()
-    exact = torch.cat([p.grad.flatten() for p in params_of(opt)]).double().norm()
-    assert opt.grad_norm == pytest.approx(exact.item(), rel=1e-6)
+    def values(opt):
+        return torch.cat([exact(p).flatten() for p in params_of(opt)])
+
+    opt, scaled, unclipped = (run(build(method, make()), 1) for _ in range(3))
+    start = values(opt)
+    for each in (opt, scaled, unclipped):
+        set_grads(each, 1)
+    norm = torch.cat([p.grad.flatten() for p in params_of(opt)]).double().norm().item()
+    opt.max_grad_norm = norm / 8
+    for p in params_of(scaled):
+        p.grad /= 8  # A power of two, which bf16 takes without rounding.
+    opt.step(), scaled.step(), unclipped.step()
+    assert opt.grad_norm == pytest.approx(norm, rel=1e-6)
+    near, far = (change_error(values(opt), values(it), start) for it in (scaled, unclipped))
+    assert 10 * near < far
 
 
 @every_method
@@ -150,9 +162,23 @@ def test_it_belongs_to_the_program_and_not_to_the_checkpoint():
         assert (run(opt, 2, 1).grad_norm is None) == (own is None)
 
 
+def test_a_limit_in_the_groups_shows_and_yields_to_the_optimizers_own():
+    opt = slimstep.Slim(slimstep.param_groups(make_model(), max_grad_norm=1.0))
+    assert opt.max_grad_norm == 1
+    opt.max_grad_norm = None
+    assert run(opt, 1).grad_norm is None
+
+    own, twin = (build("slim", make_params(), max_grad_norm=LIMIT) for _ in range(2))
+    own.param_groups[0]["max_grad_norm"] = 1.0  # As ZeroRedundancyOptimizer loads a checkpoint's.
+    assert_identical(weights(run(own, 3)), weights(run(twin, 3)))
+
+
 def test_groups_that_disagree_are_refused_before_anything_changes():
     first, second = make_params([(8, 8), (8, 8)])
     opt = build("adamw", [first], max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="must be the same in all groups"):
+        opt.add_param_group({"params": [second], "max_grad_norm": 2.0})
+    opt.max_grad_norm = None
     opt.add_param_group({"params": [second], "max_grad_norm": 2.0})
     before = snapshot(opt)
     with pytest.raises(ValueError, match="must be the same in all groups"):

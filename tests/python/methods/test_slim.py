@@ -126,6 +126,19 @@ def test_no_gradient_freezes_it_or_breaks_the_bound(device, role, size, odd_step
     assert change_error(p, model.weight, start) < 1e-3
 
 
+@pytest.mark.parametrize("usual", [0, 0.1])
+def test_a_spike_in_a_quiet_column_does_not_hold_the_others_back(device, usual):
+    (p,) = make_params([(64, 128)], device)
+    opt, model, start = slim(p), reference.Slim(p, LR), p.detach().clone()
+    for step in range(203):
+        gradient = noise(p.shape, step + 5)
+        gradient[:, 7] *= 100 if step == 200 else usual
+        steps = row_steps(opt, p, gradient)
+        model.step(gradient)
+    assert steps.median() > 0.6
+    assert change_error(p, model.weight, start) < 1e-4
+
+
 @pytest.mark.parametrize("zero_step", [0, 4])
 def test_a_zero_gradient_changes_nothing_but_the_decay(device, zero_step):
     p, twin = make_params([(24, 40)], device) + make_params([(24, 40)], device)
