@@ -50,7 +50,7 @@ FIRST_RATES = {
     "adamw-0.99": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
     "adamw-8bit": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
     "scs-adamw": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
-    "slim": (Rates(2e-3, 3e-2), Rates(1e-3, 3e-2)),
+    "slim": (Rates(4e-3, 3e-2), Rates(1e-3, 3e-2)),
     "apollo-mini": (Rates(5e-3, 3e-2), Rates(5e-3, 3e-2)),
     "apollo-sketch": (Rates(1e-2, 3e-2), Rates(1e-2, 3e-2)),
     "galore": (Rates(2e-2, 3e-2), Rates(1e-2, 3e-2)),

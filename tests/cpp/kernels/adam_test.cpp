@@ -58,7 +58,7 @@ TEST_P(KernelTest, adamw_matches_the_formulas_in_every_combination_of_types) {
         expected[i] = expected[i] * 0.875 - 0.25 * adam.direction[i];
       }
       run(&Backend::adamw,
-          {{w.weights(), g.input(), shard, adam.moments(), kAdam, kStep, skipped.floats()}});
+          {{w.weights(), g.input(), {}, shard, adam.moments(), kAdam, kStep, skipped.floats()}});
       ASSERT_TRUE(close(w.values(), expected, last_place(w.dtype)));
       adam.expect_updated();
       EXPECT_EQ(skipped.values()[0], 0);
@@ -75,7 +75,13 @@ TEST_P(KernelTest, adamw_leaves_alone_the_elements_whose_gradient_is_not_finite)
   const Values before = w.values();
   const Array skipped = filled(1, 0);
   const PlainAdam adam(*this, g.values(), Dtype::F32);
-  run(&Backend::adamw, {{w.weights(), g.input(), Shard::whole(1, 300), adam.moments(), kAdam, kStep,
+  run(&Backend::adamw, {{w.weights(),
+                         g.input(),
+                         {},
+                         Shard::whole(1, 300),
+                         adam.moments(),
+                         kAdam,
+                         kStep,
                          skipped.floats()}});
   adam.expect_updated();
   const Values after = w.values();
@@ -95,8 +101,14 @@ TEST_P(KernelTest, moments_give_the_direction_or_both_channel_norms) {
       const PlainAdam adam(*this, input, state);
       const Array input_norms = poisoned(shard.rows);
       const Array direction_norms = poisoned(shard.rows);
-      run(&Backend::moments, {{values.floats(), shard, adam.moments(), kAdam, input_norms.floats(),
-                               direction_norms.floats(), filled(1, 0).floats()}});
+      run(&Backend::moments, {{values.floats(),
+                               {},
+                               shard,
+                               adam.moments(),
+                               kAdam,
+                               input_norms.floats(),
+                               direction_norms.floats(),
+                               filled(1, 0).floats()}});
 
       EXPECT_TRUE(close(input_norms.values(), squared_row_norms(input, rank)));
       EXPECT_TRUE(close(direction_norms.values(), squared_row_norms(adam.direction, rank)));
@@ -104,7 +116,13 @@ TEST_P(KernelTest, moments_give_the_direction_or_both_channel_norms) {
 
       const Array in_place = array(input);
       const PlainAdam other(*this, input, state);
-      run(&Backend::moments, {{in_place.floats(), shard, other.moments(), kAdam, nullptr, nullptr,
+      run(&Backend::moments, {{in_place.floats(),
+                               {},
+                               shard,
+                               other.moments(),
+                               kAdam,
+                               nullptr,
+                               nullptr,
                                filled(1, 0).floats()}});
       EXPECT_TRUE(close(in_place.values(), other.direction));
     }
@@ -115,8 +133,14 @@ TEST_P(KernelTest, moments_of_a_skipped_matrix_do_not_change) {
   const Array values = random(64);
   const PlainAdam adam(*this, values.values(), Dtype::F32);
   const Values before = adam.first.values();
-  run(&Backend::moments, {{values.floats(), Shard::whole(16, 4), adam.moments(), kAdam, nullptr,
-                           nullptr, filled(1, 1).floats()}});
+  run(&Backend::moments, {{values.floats(),
+                           {},
+                           Shard::whole(16, 4),
+                           adam.moments(),
+                           kAdam,
+                           nullptr,
+                           nullptr,
+                           filled(1, 1).floats()}});
   EXPECT_EQ(adam.first.values(), before);
 }
 
@@ -143,8 +167,14 @@ TEST_P(KernelTest, a_shard_far_past_two_to_the_31_rounds_as_its_part_of_a_larger
     const Moments moments{.first = first.data,
                           .second = filled(shard.size(), 1, Dtype::BF16).data,
                           .format = StateFormat::BF16};
-    run(&Backend::adamw, {{w.weights(), filled(shard.size(), 0.3).input(), shard, moments, kAdam,
-                           kStep, filled(1, 0).floats()}});
+    run(&Backend::adamw, {{w.weights(),
+                           filled(shard.size(), 0.3).input(),
+                           {},
+                           shard,
+                           moments,
+                           kAdam,
+                           kStep,
+                           filled(1, 0).floats()}});
     return std::pair(w.values(), first.values());
   };
   const auto larger = stepped({20, 50, 2 * kFar, 50, kFar, 0});

@@ -117,8 +117,8 @@ TEST_P(KernelTest, eight_bit_adamw_steps_from_the_values_before_they_are_encoded
     const Input g = random(shard.size(), Dtype::BF16).input();
     float* skipped = filled(1, 0).floats();
     run(&Backend::adamw,
-        {{w.weights(), g, shard, encoded.moments, kScalars, {1, 0}, skipped},
-         {expected.weights(), g, shard, {first.data, second.data}, kScalars, {1, 0}, skipped}});
+        {{w.weights(), g, {}, shard, encoded.moments, kScalars, {1, 0}, skipped},
+         {expected.weights(), g, {}, shard, {first.data, second.data}, kScalars, {1, 0}, skipped}});
     EXPECT_TRUE(close(w.values(), expected.values())) << describe(shard);
     EXPECT_TRUE(close(encoded.decoded().first, first.values(), 0, 1.0 / 63));
     EXPECT_TRUE(close(encoded.decoded().second, second.values(), 0.02, 0));

@@ -133,6 +133,7 @@ TEST_P(KernelTest, adamw_steps_int8_weights_with_8_bit_state_in_the_weights_runs
       for (double& x : expected) x -= 0.125 * direction;
       run(&Backend::adamw, {{w.weights,
                              gradient.input(),
+                             {},
                              shard,
                              moments,
                              {0.5F, 0.5F, 0, 1, 0},
