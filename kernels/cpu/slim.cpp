@@ -8,7 +8,7 @@
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 namespace {
 
-constexpr std::int64_t kStripCols = 2048;
+constexpr std::int64_t kFoldedCols = 2048;
 
 /// A task takes several bands of a tall matrix, since a CPU needs fewer tasks than a GPU.
 std::int64_t rows_of_task(const Shard& shard) {
@@ -156,10 +156,10 @@ void slim(std::span<const SlimJob> jobs, const Queue& queue) {
   for_each_task(
       jobs, queue,
       [](const SlimJob& job) -> std::int64_t {
-        return job.has(Sweep) && !job.is_needless() ? ceil_div(job.shard.cols, kStripCols) : 0;
+        return job.has(Sweep) && !job.is_needless() ? ceil_div(job.shard.cols, kFoldedCols) : 0;
       },
       [](const SlimJob& job, std::int64_t task) {
-        fold_task(job, Range(task, kStripCols, job.shard.cols));
+        fold_task(job, Range(task, kFoldedCols, job.shard.cols));
       });
   // The count must not read the history, which these tasks write.
   for_each_task(

@@ -15,7 +15,7 @@ struct Team {
   int doublings = 0;
 
   explicit SLIMSTEP_INLINE Team(std::int64_t cols) {
-    while (warps() < kWarps && warps() * kHeldPacks * kRunLength < cols) ++doublings;
+    while (warps() < kWarps && std::int64_t{warps()} * kHeldPacks * kRunLength < cols) ++doublings;
   }
   [[nodiscard]] SLIMSTEP_INLINE int warps() const { return 1 << doublings; }
   [[nodiscard]] SLIMSTEP_INLINE int first_warp() const { return warp_index() & -warps(); }

@@ -82,8 +82,9 @@ class Training:
         self.model = self._own_part(model)
         # What a training pass calls: the model, or DDP around it.
         self._wrapped = self.model
-        self.optimizer: Any = recipe.build(self.model, settings.lr, settings.rank)
-        self.optimizer.max_grad_norm = settings.max_grad_norm
+        optimizer: Any = recipe.build(self.model, settings.lr, settings.rank)
+        optimizer.max_grad_norm = settings.max_grad_norm
+        self.optimizer = optimizer
         self._prepare()
         self.batch_size = BatchSize(self.model, settings, self.layout)
 
