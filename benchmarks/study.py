@@ -65,6 +65,8 @@ BATCHES = {
 # The others get one seed on the larger model.
 CONTENDERS = ("adamw", "slim", "apollo-mini")
 SEEDS = 3
+# These run there at AdamW's rates, with no search of their own.
+ADAMW_VARIANTS = ("adamw-0.99", "adamw-8bit", "scs-adamw")
 # The larger model's search uses shorter runs.
 TRIAL_STEPS = 250
 
@@ -96,15 +98,17 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def tuned(
-    name: str, settings: Settings, first: Rates, seeds: int, runs: Runs, trials: Runs
+    name: str, settings: Settings, first: Rates, seeds: int, runs: Runs, trials: Runs | None
 ) -> Entry:
     def result(of: Runs, rates: Rates, **changes: int) -> Result:
         chosen = replace(settings, lr=rates.matrices, embedding_lr=rates.rest, **changes)
         return of.result(chosen, RECIPES[settings.optimizer])
 
     steps = settings.steps if trials is runs else TRIAL_STEPS
-    losses = search(lambda rates: result(trials, rates, steps=steps).validation_loss, first)
-    best = min(losses, key=losses.__getitem__)
+    losses = {}
+    if trials:
+        losses = search(lambda rates: result(trials, rates, steps=steps).validation_loss, first)
+    best = min(losses, key=losses.__getitem__, default=first)
     return Entry(name, best, [result(runs, best, seed=seed) for seed in range(seeds)], losses)
 
 
@@ -128,7 +132,7 @@ def entries_of(part: str, args: argparse.Namespace) -> list[Entry]:
             FIRST_RATES[name][is_larger],
             1 if is_larger and name not in CONTENDERS else SEEDS,
             runs,
-            trials,
+            None if is_larger and name in ADAMW_VARIANTS else trials,
         )
         for name in args.optimizers
     ]
