@@ -13,8 +13,9 @@ import torch
 import slimstep
 from slimstep._torch_compat import has_native_cpu_products
 from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.loss import cross_entropy
 from slimstep.cli.train.text import Corpus
-from slimstep.cli.train.training import Training, cross_entropy, lr_factor
+from slimstep.cli.train.training import Training, lr_factor
 
 # Of every so many stretches of the text, one is held out.
 _STRETCH, _HELD_OUT = 2048, 20

@@ -52,6 +52,7 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
       detail::Param& added = params.emplace_back(
           detail::param_of(part.weights, std::ssize(params), options, item.state, &part.placement));
       added.gradient = part.gradient.value_or(at::Tensor());
+      added.leaf = whole;
       added.name = whole.name();
       added.is_trainable = whole.requires_grad();
     }

@@ -7,6 +7,7 @@
 #include "csrc/formats/weights.h"
 #include "csrc/methods/list.h"
 #include "csrc/ops/trial.h"
+#include "csrc/projections/activations.h"
 #include "csrc/projections/projection.h"
 #include "csrc/roles/roles.h"
 #include "csrc/sampler/batch_estimator.h"
@@ -35,7 +36,7 @@ void bind_memory_report(py::module_& module) {
 }
 
 void bind_backward_mode(py::class_<Core>& core) {
-  core.def("start_backward_mode", borrowing<std::int64_t, std::optional<double>>(
+  core.def("start_backward_mode", borrowing<std::int64_t, std::optional<double>, bool>(
                                       [](Core& self, Loan& loan, auto... options) {
                                         self.engine.backward.start(loan.params, options...);
                                       }))
@@ -58,10 +59,34 @@ void bind_backward_mode(py::class_<Core>& core) {
              loan.params.at(0).position = position;
              self.engine.backward.take(loan.params.at(0));
            }))
+      .def("summed_parameters", borrowing([](Core&, Loan& loan) {
+             std::vector<at::Tensor> summed;
+             for (const detail::Param& param : loan.params) {
+               if (param.rule().is_linear(param)) summed.push_back(param.leaf);
+             }
+             return summed;
+           }))
+      // These two borrow one parameter too.
+      .def("with_projected_gradient",
+           borrowing<const at::Tensor&, const at::Tensor&, const std::optional<at::Tensor>&, bool,
+                     const detail::Deliver&>([](Core& self, Loan& loan, const auto& input,
+                                                const auto& output, const auto& bias,
+                                                bool is_transposed, const auto& deliver) {
+             const detail::Param& param = loan.params.at(0);
+             if (!self.engine.backward.wants_projection(param)) return output;
+             return detail::with_projected_gradient(param, {input, output, bias, is_transposed},
+                                                    deliver);
+           }))
+      .def("take_projection", borrowing<const at::Tensor&, std::int64_t>([](Core& self, Loan& loan,
+                                                                            const auto&... args) {
+             self.engine.backward.take_projection(loan.params.at(0), args...);
+           }))
       .def("end_backward", borrowing([](Core& self, Loan& loan) {
              const py::gil_scoped_release others_may_run;
              return self.engine.backward.end_backward(loan.params);
            }))
+      .def("watch_marker",
+           [](Core& self, const at::Tensor& shard) { self.engine.backward.watch_marker(shard); })
       .def("has_marker", [](Core& self) { return self.engine.backward.has_marker(); })
       .def("check_marker", borrowing([](Core& self, Loan& loan) {
              self.engine.backward.check_marker(loan.params);
@@ -88,6 +113,8 @@ void bind_int8(py::module_& module) {
       .def_static("zeros", translated<std::int64_t, std::int64_t, at::Device>(&Int8Matrix::zeros))
       .def("encode", translated<const Int8Matrix&, const at::Tensor&, std::optional<std::uint32_t>>(
                          std::mem_fn(&Int8Matrix::encode)))
+      .def("decode_into", translated<const Int8Matrix&, const at::Tensor&, std::int64_t>(
+                              std::mem_fn(&Int8Matrix::decode_into)))
       .def("decoded",
            translated<const Int8Matrix&, at::ScalarType>(std::mem_fn(&Int8Matrix::decoded)));
   module.def("attach_int8", translated<const at::Tensor&, const Int8Matrix&>(&ops::attach_int8));

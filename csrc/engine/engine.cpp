@@ -64,6 +64,13 @@ void plan_matrices(const Operands& operands, float* flags, Bucket& bucket, Plan 
   }
 }
 
+/// No kernel has checked an R that came without G.
+void flag_unchecked(const Param& param) {
+  const Accumulated& sum = *param.accumulated;
+  if (sum.outside.defined() || param.layout.placement != nullptr) return;
+  sum.skipped.add_(sum.values.square().sum(1).le(kernels::kLargestSquare).logical_not());
+}
+
 }  // namespace
 
 void Engine::step(Params all) {
@@ -117,6 +124,7 @@ std::vector<Param*> Engine::prepare(Params params) {
     if (sum.empty()) continue;
     if (param->gradient.defined()) add_gradient(*param, *sum.mapped());
     param->accumulated = std::move(sum.mapped());
+    flag_unchecked(*param);
   }
   return due;
 }
@@ -176,27 +184,49 @@ std::int64_t Engine::skipped_updates(Params all) {
   return total;
 }
 
-bool Engine::accumulate_if_linear(const Param& param) {
-  if (!param.rule().is_linear(param) || !param.state->exists()) return false;
-  if (!check_state(param, *param.state)) *param.state = converted_state(param, *param.state);
-  if (!accumulated_.contains(param.id()) && param.rule().needs_gradient(param)) return false;
+bool Engine::takes_projection(const Param& param) const {
+  return param.rule().is_linear(param) && param.state->exists() &&
+         check_state(param, *param.state) &&
+         (accumulated_.contains(param.id()) || !param.rule().needs_gradient(param));
+}
+
+bool Engine::accumulate_if_linear(Param& param, bool holds_nothing) {
+  if (!param.rule().is_linear(param)) return false;
+  if (param.state->exists() && !check_state(param, *param.state)) {
+    *param.state = converted_state(param, *param.state);
+  }
+  if (!takes_projection(param)) {
+    if (!holds_nothing) return false;
+    const StepScope scope;
+    for (const Param* due : prepare({&param, 1})) due->rule().prepare(*due);
+  }
   check_step_inputs(param);
+  add_gradient(param, sum_of(param, /*with_outside=*/!holds_nothing));
+  return true;
+}
+
+void Engine::add_projection(const Param& param, const at::Tensor& projected) {
+  const StepScope scope;
+  sum_of(param, /*with_outside=*/false).values.add_(projected.view({1, -1}));
+}
+
+const Accumulated& Engine::sum_of(const Param& param, bool with_outside) {
   if (!accumulated_.contains(param.id())) {
     const Layout& layout = param.layout;
     const auto floats = at::dtype(at::kFloat).device(param.device());
-    Accumulated sum{param.weights,
-                    at::zeros({layout.matrices, layout.moments_shard().size()}, floats),
-                    at::zeros({layout.matrices}, floats), at::zeros({}, floats.dtype(at::kDouble))};
+    Accumulated sum{param.leaf, at::zeros({layout.matrices, layout.moments_shard().size()}, floats),
+                    at::zeros({layout.matrices}, floats),
+                    with_outside ? at::zeros({}, floats.dtype(at::kDouble)) : at::Tensor()};
     accumulated_[param.id()] = std::make_shared<Accumulated>(std::move(sum));
   }
-  add_gradient(param, *accumulated_[param.id()]);
-  return true;
+  return *accumulated_[param.id()];
 }
 
 void Engine::add_gradient(const Param& param, const Accumulated& sum) {
   const StepScope scope;
   const c10::DeviceGuard guard(param.device());
-  Bucket bucket(ops::Device::open(param.device()), fresh_workspace(param.device()));
+  Bucket bucket(ops::Device::open(param.device()), fresh_workspace(param.device()),
+                param.layout.placement != nullptr);
   const at::Tensor gradients = param.gradient.resolve_neg().contiguous();
   for (std::int64_t index = 0; index < param.layout.matrices; ++index) {
     float* skipped = sum.skipped.data_ptr<float>() + index;
@@ -241,7 +271,10 @@ void Engine::run(const Batch& batch, Phase phase) {
     const std::int64_t count = param->layout.global_matrices;
     const std::int64_t first = std::exchange(next, next + count);
     if (phase == Phase::Measuring && !param->measured) continue;
-    if (param->accumulated) batch.flags.narrow(0, first, count).add_(param->accumulated->skipped);
+    if (param->accumulated) {
+      batch.flags.narrow(0, first + param->layout.first_matrix, param->layout.matrices)
+          .add_(param->accumulated->skipped);
+    }
     const Operands& operands = planned.emplace_back(*param);
     if (phase == Phase::Stepping) ++param->state->step;
     plan_matrices(operands, batch.flags.data_ptr<float>() + first, bucket, plan);

@@ -26,11 +26,18 @@ class Engine {
   void update(const std::vector<Param*>& params, const Clipper& clipper);
   void count_skips(Params all, const std::vector<Param*>& stepped);
 
-  /// Adds the gradient to the parameter's sum of R, if its next step needs no more than that.
-  bool accumulate_if_linear(const Param& param);
+  /// Whether the parameter's next step needs no more of its gradients than the sum of R.
+  [[nodiscard]] bool takes_projection(const Param& param) const;
 
-  /// Drops what `accumulate_if_linear` has summed.
-  void discard_sums() { accumulated_.clear(); }
+  /// Adds the gradient to the parameter's sum of R, if its next step needs no more than that.
+  /// With `holds_nothing`, a due renewal uses this gradient alone, and the norm is that of R.
+  bool accumulate_if_linear(Param& param, bool holds_nothing);
+
+  /// Adds an R that was formed without G.
+  void add_projection(const Param& param, const at::Tensor& projected);
+
+  /// Drops the sums of R, and returns whether there were any.
+  bool discard_sums() { return !std::exchange(accumulated_, {}).empty(); }
 
   /// Forgets what belongs to the state that a checkpoint has replaced.
   void note_load(double last_grad_norm);
@@ -65,6 +72,7 @@ class Engine {
   void record_skips(const Batch& batch);
 
   ops::Workspace& fresh_workspace(at::Device device);
+  const Accumulated& sum_of(const Param& param, bool with_outside);
   void add_gradient(const Param& param, const Accumulated& sum);
 
   std::unordered_map<at::Device, ops::Workspace> workspaces_;

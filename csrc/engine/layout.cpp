@@ -36,12 +36,13 @@ void locate(Shard& shard, const Placement& placement, std::size_t rows_dim) {
 
 }  // namespace
 
-Layout::Layout(const at::Tensor& weights, const Options& options, const Placement* placement)
+Layout::Layout(const at::Tensor& weights, const Options& options, const Placement* placement,
+               bool has_runs)
     : placement(placement) {
   const ProjectionFields* projection = options.projection();
   const bool projects = projection != nullptr && projection->rank && weights.dim() >= 2;
   at::IntArrayRef sizes = weights.sizes();
-  is_stack = options.takes_stacks() && weights.dim() == 3;
+  is_stack = (options.takes_stacks() || has_runs) && weights.dim() == 3;
   if (is_stack) {
     matrices = sizes[0];
     global_matrices = placement != nullptr ? placement->sizes[0] : matrices;
@@ -67,6 +68,15 @@ Axes Layout::axes_of(Ranks ranks) const {
     axes[index] = (ranks & (!dim ? kReplicas : in_matrix < 0 ? kOtherMatrices : parts)) != 0;
   }
   return axes;
+}
+
+double Layout::copies_of_projection() const {
+  const Axes axes = axes_of(other_terms());
+  std::int64_t copies = 1;
+  for (std::size_t index = 0; axes.any() && index < placement->axes.size(); ++index) {
+    if (axes[index]) copies *= placement->axes[index].size;
+  }
+  return static_cast<double>(copies);
 }
 
 Shard Layout::moments_shard() const {

@@ -24,7 +24,9 @@ struct Layout {
   kernels::Side side = kernels::Side::Right;
   bool two_sided = false;  ///< R = Pᵀ·G·Q. `side` is then Q's.
 
-  Layout(const at::Tensor& weights, const Options& options, const Placement* placement);
+  /// With `has_runs`, the weights' format ties them to their rows, so a 3-D tensor is a stack.
+  Layout(const at::Tensor& weights, const Options& options, const Placement* placement,
+         bool has_runs = false);
 
   [[nodiscard]] bool projected() const { return rank > 0; }
   [[nodiscard]] std::int64_t channels() const { return shard.channels(side); }
@@ -45,6 +47,9 @@ struct Layout {
     return side == kernels::Side::Right ? kOtherRows : kOtherColumns;
   }
   [[nodiscard]] Ranks other_terms() const { return kOtherParts & ~other_channels(); }
+
+  /// How many ranks hold the same R, once its terms are summed.
+  [[nodiscard]] double copies_of_projection() const;
 
   /// What one matrix's moments cover: R if it is projected, and otherwise the matrix itself.
   [[nodiscard]] kernels::Shard moments_shard() const;

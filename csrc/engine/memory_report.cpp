@@ -12,9 +12,9 @@ void count_gradients(detail::Params params, const detail::BackwardMode& mode,
                      MemoryReport& report) {
   std::int64_t all = 0;
   std::int64_t held = 0;
-  std::int64_t largest_passing = 0;
   const bool in_backward = mode.ticket() != 0;
-  const bool accumulates = mode.accumulation_steps() > 1;
+  const bool accumulates = mode.accumulation_steps() > 1 && mode.holds_gradients();
+  std::int64_t largest_passing = in_backward && !accumulates ? mode.delivered_bytes() : 0;
   for (const detail::Param& param : params) {
     if (!param.is_trainable) continue;
     const std::int64_t bytes = param.weights.numel() * param.weights.element_size();
@@ -24,7 +24,9 @@ void count_gradients(detail::Params params, const detail::BackwardMode& mode,
       continue;
     }
     largest_passing = std::max(largest_passing, bytes);
-    if (accumulates) held += 4 * param.layout.matrices * param.layout.moments_shard().size();
+    const bool is_summed =
+        (accumulates || !mode.holds_gradients()) && param.rule().is_linear(param);
+    if (is_summed) held += 4 * param.layout.matrices * param.layout.moments_shard().size();
   }
   report.gradient_bytes = held + largest_passing;
   report.renewal_gradient_bytes =

@@ -14,6 +14,7 @@ struct Accumulated {
   at::Tensor values;   ///< ΣR, for each matrix.
   at::Tensor skipped;  ///< A flag for each matrix.
   /// Σ(‖G‖² − ‖R‖²): the squared norm outside the subspace, if micro-batches are unrelated there.
+  /// Undefined where R may come without G.
   at::Tensor outside;
 };
 
@@ -25,6 +26,7 @@ struct Measured {
 
 struct Param {
   at::Tensor weights, gradient;  ///< This rank's part of each.
+  at::Tensor leaf;               ///< What holds `.grad`: the weights, or the whole of a shard.
   std::string_view name;         ///< Empty if it is not known.
   std::int64_t position;         ///< Counted across the optimizer's groups.
   bool is_trainable;
@@ -39,7 +41,7 @@ struct Param {
 
   [[nodiscard]] const Rule& rule() const { return options->rule(); }
   [[nodiscard]] at::Device device() const { return weights.device(); }
-  [[nodiscard]] const void* id() const { return weights.unsafeGetTensorImpl(); }
+  [[nodiscard]] const void* id() const { return leaf.unsafeGetTensorImpl(); }
   [[nodiscard]] std::string describe() const;
 
   /// The options, as the class that its rule knows them to have.

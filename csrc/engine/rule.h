@@ -44,6 +44,13 @@ class Rule {
   [[nodiscard]] virtual bool measures_gradient(const Param& /*param*/) const { return false; }
   virtual void plan_measuring(const Matrix& /*matrix*/, Bucket& /*bucket*/) const {}
 
+  /// Turns a copy of the options into those of a step on one of a window's micro-batches. This is
+  /// the square-root rule for smaller batches, with the same decay over the window.
+  virtual void split_step(const Param& /*param*/, std::int64_t passes, Options& options) const {
+    options.common.lr /= std::sqrt(passes);
+    options.common.weight_decay /= std::sqrt(passes);
+  }
+
   /// Whether its steps need only `Accumulated`, apart from those that `needs_gradient`.
   [[nodiscard]] virtual bool is_linear(const Param& /*param*/) const { return false; }
   [[nodiscard]] virtual bool needs_gradient(const Param& /*param*/) const { return true; }

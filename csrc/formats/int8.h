@@ -7,7 +7,7 @@
 namespace slimstep::ops {
 
 struct Int8Matrix {
-  at::Tensor codes;   ///< uint8, rows × cols.
+  at::Tensor codes;   ///< uint8, rows × cols. A stack's matrices lie one above the other.
   at::Tensor ranges;  ///< fp32, rows × runs × 2: a scale and an offset.
   Outliers outliers;
 

@@ -5,6 +5,13 @@
 namespace slimstep::detail {
 namespace {
 
+/// 1 for the outliers that lie in this matrix of a stack, and 0 for the others.
+at::Tensor is_inside(const ops::Outliers& outliers, const Matrix& matrix) {
+  return outliers.places.div(matrix.param.layout.shard.size(), "floor")
+      .eq(matrix.index)
+      .to(at::kFloat);
+}
+
 struct Int8Weights : WeightFormat {
   [[nodiscard]] const at::Tensor& memory(const at::Tensor& weights) const override {
     return ops::int8_of(weights)->codes;
@@ -12,7 +19,8 @@ struct Int8Weights : WeightFormat {
 
   [[nodiscard]] kernels::Weights operand(const Matrix& matrix,
                                          std::int64_t first_row) const override {
-    return ops::int8_of(matrix.all_weights)->weights(first_row);
+    return ops::int8_of(matrix.all_weights)
+        ->weights(matrix.index * matrix.param.layout.shard.rows + first_row);
   }
 
   [[nodiscard]] bool has_runs() const override { return true; }
@@ -26,7 +34,8 @@ struct Int8Weights : WeightFormat {
                   Bucket& bucket) const override {
     if (const ops::Outliers& outliers = ops::int8_of(matrix.all_weights)->outliers;
         !outliers.empty()) {
-      bucket.workspace.view(norms + shard.global_rows, {}).copy_(outliers.values.square().sum());
+      bucket.workspace.view(norms + shard.global_rows, {})
+          .copy_(outliers.values.square().dot(is_inside(outliers, matrix)));
     }
     bucket.add(
         stage, &kernels::Backend::dequantize,
@@ -51,7 +60,7 @@ struct Int8Weights : WeightFormat {
       const at::Tensor shrink =
           on_device == nullptr ? is_taken.to(at::kFloat).mul(common.lr * common.weight_decay)
                                : bucket.workspace.view(&on_device->shrink, {1}).where(is_taken, 0);
-      outliers.values.addcmul_(outliers.values, shrink, -1);
+      outliers.values.addcmul_(outliers.values, shrink.mul(is_inside(outliers, matrix)), -1);
     });
   }
 };

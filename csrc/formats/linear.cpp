@@ -54,6 +54,26 @@ at::Tensor with_last_size(const at::Tensor& matrix, const at::Tensor& like) {
   return at::_unsafe_view(matrix.to(like.scalar_type()), sizes);
 }
 
+void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
+  at::mm_out(out, a, b);
+}
+
+at::Tensor times_transpose(const at::Tensor& x, const Bands& bands, std::int64_t rows) {
+  at::Tensor out = at::empty({x.size(0), rows}, x.options());
+  bands.for_each([&](std::int64_t row, const at::Tensor& band) {
+    multiply_into(out.narrow(1, row, band.size(0)), x, bands.filled(row, band).t());
+  });
+  return out;
+}
+
+at::Tensor times_bands(const at::Tensor& x, const Bands& bands, std::int64_t cols) {
+  at::Tensor out = at::zeros({x.size(0), cols}, x.options());
+  bands.for_each([&](std::int64_t row, const at::Tensor& band) {
+    out.addmm_(x.narrow(1, row, band.size(0)), bands.filled(row, band));
+  });
+  return out;
+}
+
 struct Linear : torch::autograd::Function<Linear> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
@@ -66,11 +86,7 @@ struct Linear : torch::autograd::Function<Linear> {
     context->saved_data["has_bias"] = bias.has_value();
 
     const at::Tensor x = as_operand(input);
-    const at::Tensor out = at::empty({x.size(0), weight.size(0)}, x.options());
-    const Bands bands(stored, x.scalar_type());
-    bands.for_each([&](std::int64_t row, const at::Tensor& band) {
-      multiply_into(out.narrow(1, row, band.size(0)), x, bands.filled(row, band).t());
-    });
+    const at::Tensor out = times_transpose(x, Bands(stored, x.scalar_type()), weight.size(0));
     if (bias) out.add_(*bias);
     return with_last_size(out, input);
   }
@@ -84,11 +100,7 @@ struct Linear : torch::autograd::Function<Linear> {
     const Bands bands({stored, saved[2], {saved[3], saved[4]}}, dy.scalar_type());
     variable_list result(3);
     if (context->needs_input_grad(0)) {
-      const at::Tensor dx = at::zeros({dy.size(0), stored.size(1)}, dy.options());
-      bands.for_each([&](std::int64_t row, const at::Tensor& band) {
-        dx.addmm_(dy.narrow(1, row, band.size(0)), bands.filled(row, band));
-      });
-      result[0] = with_last_size(dx, gradients[0]);
+      result[0] = with_last_size(times_bands(dy, bands, stored.size(1)), gradients[0]);
     }
     if (context->needs_input_grad(1)) {
       const at::Tensor x = as_operand(saved[0]);
@@ -103,11 +115,6 @@ struct Linear : torch::autograd::Function<Linear> {
     }
     if (context->saved_data["has_bias"].toBool()) result[2] = dy.sum(0);
     return result;
-  }
-
- private:
-  static void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
-    at::mm_out(out, a, b);
   }
 };
 
@@ -125,6 +132,22 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight,
   TORCH_CHECK(input.scalar_type() == weight.scalar_type(), "the input has type ",
               input.scalar_type(), ", but the weight has type ", weight.scalar_type());
   return Linear::apply(input, weight, bias);
+}
+
+std::vector<at::Tensor> stored_parts(const at::Tensor& weight) {
+  const Int8Matrix* stored = int8_of(weight);
+  if (stored == nullptr) return {weight};
+  return {stored->codes, stored->ranges, stored->outliers.places, stored->outliers.values};
+}
+
+at::Tensor times_weight(const at::Tensor& x, at::TensorList parts, bool transposed) {
+  const at::Tensor& first = parts[0];
+  if (parts.size() == 1) return x.mm((transposed ? first.t() : first).to(x.scalar_type()));
+  const at::Tensor operand = as_operand(x);
+  const Bands bands({first, parts[1], {parts[2], parts[3]}}, operand.scalar_type());
+  const at::Tensor product = transposed ? times_transpose(operand, bands, first.size(0))
+                                        : times_bands(operand, bands, first.size(1));
+  return product.to(x.scalar_type());
 }
 
 }  // namespace slimstep::ops

@@ -9,13 +9,22 @@
 namespace slimstep::detail {
 namespace {
 
+/// One pass updates the moments and the weights, so their runs must be the same.
+bool must_start_at_rows(const Param& param) {
+  return param.format->has_runs() && !param.layout.projected() &&
+         param.layout.shard.cols % kernels::kRunLength != 0;
+}
+
 const Codec& codec_of(const Param& param) {
   const CommonFields& common = param.options->common;
   const kernels::Shard moments = param.layout.moments_shard();
   const Codec* asked = codec_with(common.state_bits.value_or(natural_bits(param)));
   const bool is_small = param.layout.global_matrices * moments.global_rows * moments.global_cols <
                         common.min_8bit_size;
-  return asked == nullptr || (asked->has_scales() && is_small) ? *codec_with(32) : *asked;
+  if (asked == nullptr || (asked->has_scales() && is_small)) return *codec_with(32);
+  // A stack's blocks start at its matrices, and cannot start at their rows too.
+  const bool lacks_blocks = param.layout.is_stack && must_start_at_rows(param);
+  return asked->has_scales() && lacks_blocks ? *codec_with(16) : *asked;
 }
 
 at::DimVector moment_sizes(const Param& param) {
@@ -209,9 +218,7 @@ std::int64_t natural_bits(const Param& param) {
 }
 
 bool has_runs_by_row(const Param& param) {
-  // One pass updates the moments and the weights, so their runs must be the same.
-  return param.format->has_runs() && !param.layout.projected() &&
-         param.layout.shard.cols % kernels::kRunLength != 0 && codec_of(param).has_scales();
+  return must_start_at_rows(param) && codec_of(param).has_scales();
 }
 
 void list_moment_options(Options& options, OptionList& list) {

@@ -39,14 +39,16 @@ const WeightFormat* format_of(const at::Tensor& weights) {
 
 Param param_of(const at::Tensor& weights, std::int64_t position, const Options& options,
                State& state, const Placement* placement) {
+  const WeightFormat* format = format_of(weights);
   return {.weights = weights,
           .gradient = weights.grad(),
+          .leaf = weights,
           .name = weights.name(),
           .position = position,
           .is_trainable = weights.requires_grad(),
           .options = &options,
-          .format = format_of(weights),
-          .layout = Layout(weights, options, placement),
+          .format = format,
+          .layout = Layout(weights, options, placement, format->has_runs()),
           .state = &state};
 }
 

@@ -85,9 +85,11 @@ void Optimizer::hook_parameters(bool take_over) {
 }
 
 BackwardHandle Optimizer::step_in_backward(std::int64_t accumulation_steps,
-                                           std::optional<double> approx_max_grad_norm) {
+                                           std::optional<double> approx_max_grad_norm,
+                                           bool hold_gradients) {
   hook_parameters(/*take_over=*/true);
-  driver_->engine.backward.start(Collected(*this).all(), accumulation_steps, approx_max_grad_norm);
+  driver_->engine.backward.start(Collected(*this).all(), accumulation_steps, approx_max_grad_norm,
+                                 hold_gradients);
   return BackwardHandle(driver_);
 }
 

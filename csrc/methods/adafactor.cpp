@@ -49,13 +49,13 @@ constexpr int kFactorSums = kAfterProjection, kUpdateNorm = kFactorSums + 1,
               kApplying = kUpdateNorm + 1;
 
 /// The learning rate before it is scaled by the weights' size.
-double base_lr(const Param& param) {
+double base_lr(const Param& param, std::int64_t step) {
   const auto& options = param.options_as<GaLoreAdafactorOptions>();
   if (!options.relative_step()) return options.lr().value_or(0);
   // torch.distributed.checkpoint makes state by a first step at lr 0, which must change nothing.
-  if (options.lr() == 0 && param.state->step == 1) return 0;
-  const auto step = static_cast<double>(param.state->step);
-  return std::min(options.warmup_init() ? 1e-6 * step : 1e-2, 1 / std::sqrt(step));
+  if (options.lr() == 0 && step == 1) return 0;
+  const auto count = static_cast<double>(step);
+  return std::min(options.warmup_init() ? 1e-6 * count : 1e-2, 1 / std::sqrt(count));
 }
 
 /// Floats that each rank fills a part of, and that are summed after `stage`.
@@ -127,7 +127,7 @@ void plan_adafactor(const Matrix& matrix, Bucket& bucket) {
       .one_minus_beta2 = static_cast<float>(new_share),
       // At zero, a row of zeros would divide by zero.
       .eps = static_cast<float>(std::max(eps, 1e-32)),
-      .lr = static_cast<float>(base_lr(param)),
+      .lr = static_cast<float>(base_lr(param, param.state->step)),
       .clip_threshold = static_cast<float>(options.clip_threshold()),
       .weight_decay = static_cast<float>(options.weight_decay()),
       .least_weight_rms = static_cast<float>(least_weight_rms),
@@ -223,6 +223,12 @@ struct AdafactorRule : ProjectedRule {
   [[nodiscard]] bool follows_cut(const Param& param, std::int64_t dim) const override {
     return param.layout.projected() ? ProjectedRule::follows_cut(param, dim)
                                     : dim < param.weights.dim() - 2;
+  }
+
+  void split_step(const Param& param, std::int64_t passes, Options& options) const override {
+    ProjectedRule::split_step(param, passes, options);
+    auto& own = static_cast<Own&>(options);
+    own.lr(base_lr(param, param.state->step / passes + 1) / std::sqrt(passes)).relative_step(false);
   }
 
   [[nodiscard]] bool is_linear(const Param& param) const override {

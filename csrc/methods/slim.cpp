@@ -75,6 +75,12 @@ struct SlimRule : Rule {
     return is_vector(param) || dim == 1;
   }
 
+  void split_step(const Param& param, std::int64_t passes, Options& options) const override {
+    Rule::split_step(param, passes, options);
+    double& beta2 = static_cast<SlimOptions&>(options).beta2();
+    beta2 = std::pow(beta2, 1 / static_cast<double>(passes));
+  }
+
   /// Only the device knows whether a step was usable, so the survey is planned until the host has
   /// seen that. It waits for a GPU only where the survey would cost a collective in every step.
   void prepare(const Param& param) const override {

@@ -55,6 +55,12 @@ std::int64_t ProjectedRule::rehearse_prepare(const Param& param) const {
   return param.layout.projected() ? rehearse_renewal(param) : 0;
 }
 
+void ProjectedRule::split_step(const Param& param, std::int64_t passes, Options& options) const {
+  Rule::split_step(param, passes, options);
+  std::int64_t& gap = const_cast<ProjectionFields*>(options.projection())->update_proj_gap;
+  gap = std::min(gap, INT64_MAX / passes) * passes;
+}
+
 bool ProjectedRule::needs_gradient(const Param& param) const { return next_step_renews(param); }
 
 void ProjectedRule::accumulate(const Matrix& matrix, const Accumulated& sum, Bucket& bucket) const {
@@ -64,7 +70,11 @@ void ProjectedRule::accumulate(const Matrix& matrix, const Accumulated& sum, Buc
     const at::Tensor norms =
         bucket.workspace.view(projected.gradient_norms, {matrix.param.layout.channels()});
     sum.values[matrix.index].add_(part);
-    sum.outside.add_(norms.sum(at::kDouble).sub(ops::squared_norm(part)).clamp_min(0));
+    if (!sum.outside.defined()) return;
+    const double copies = matrix.param.layout.copies_of_projection();
+    const at::Tensor outside = norms.sum(at::kDouble).sub(ops::squared_norm(part), 1 / copies);
+    // A shard's term may be negative, though the sum over shards is not.
+    sum.outside.add_(copies > 1 ? outside : outside.clamp_min(0));
   });
 }
 

@@ -19,6 +19,7 @@ class ProjectedRule : public Rule {
   [[nodiscard]] std::int64_t most_scratch(const Param& param) const override;
   [[nodiscard]] bool measures_gradient(const Param& param) const override;
   void plan_measuring(const Matrix& matrix, Bucket& bucket) const override;
+  void split_step(const Param& param, std::int64_t passes, Options& options) const override;
   [[nodiscard]] bool needs_gradient(const Param& param) const override;
   void accumulate(const Matrix& matrix, const Accumulated& sum, Bucket& bucket) const override;
 };

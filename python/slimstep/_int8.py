@@ -1,5 +1,6 @@
 """The tensor subclass that stands in for int8 weights. Saved models name this module and class."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -14,19 +15,28 @@ FORMAT_VERSION = 2
 _PARTS = ["codes", "ranges", "outlier_places", "outlier_values"]
 
 _INITIALIZERS = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
+_ADDITIONS = (aten.add_, aten.sub_)
 _SPLITS = (aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split)
 _DEQUANTIZE = "call slimstep.dequantize_weights(model) first"
 _NO_MEMORY = f"int8 weights have no float memory to read or export; {_DEQUANTIZE}"
+# Marks the codes of a `deepcopy`, which is how averages of weights are kept.
+_IS_COPY = "slimstep_is_copy"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @torch.library.custom_op("slimstep::dequantize", mutates_args=())
-def _dequantize(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+def _dequantize(parts: list[Tensor], dtype: torch.dtype, first_row: int, rows: int) -> Tensor:
     """An operator, so that torch.compile and fake tensors see it."""
-    return _C.Int8Matrix(parts).decoded(dtype)
+    out = _blank(parts, dtype, first_row, rows)
+    _C.Int8Matrix(parts).decode_into(out, first_row)
+    return out
 
 
-_dequantize.register_fake(lambda parts, dtype: parts[0].new_empty(parts[0].shape, dtype=dtype))
+def _blank(parts: list[Tensor], dtype: torch.dtype, first_row: int, rows: int) -> Tensor:
+    return parts[0].new_empty((rows, parts[0].shape[1]), dtype=dtype)
+
+
+_dequantize.register_fake(_blank)
 
 
 class _Encoded(Tensor):
@@ -49,6 +59,13 @@ class _Encoded(Tensor):
         _refuse_writes(func, args, keywords)
         if func.overloadpacket in _SPLITS:
             raise RuntimeError(f"int8 weights cannot be sharded or split; {_DEQUANTIZE}")
+        if (
+            func is aten.select.int
+            and isinstance(args[0], Int8Weight)
+            and args[1] % args[0].dim() == 0
+            and args[0].dim() == 3
+        ):
+            return args[0]._matrix(args[2])
         if func.is_view:
             return _view(args[0], lambda base: func(base, *args[1:], **keywords))
         args, keywords = compat.tree_map_only(_Encoded, lambda it: it.decoded(), (args, keywords))
@@ -76,20 +93,24 @@ class Int8Weight(_Encoded):
     # The weight that this is an alias of, such as its `.data`.
     _alias_of: "Int8Weight | None" = None
 
-    def __new__(cls, parts: Sequence[Tensor], dtype: torch.dtype) -> "Int8Weight":
-        self = compat.tensor_without_memory(cls, parts[0].shape, dtype, parts[0].device)
+    def __new__(
+        cls, parts: Sequence[Tensor], dtype: torch.dtype, shape: Sequence[int]
+    ) -> "Int8Weight":
+        """In `parts`, the matrices of a stack lie one above the other."""
+        self = compat.tensor_without_memory(cls, shape, dtype, parts[0].device)
         _C.attach_int8(self, _C.Int8Matrix(parts))
         # safetensors goes for the memory, and torch's own message would not say what to do.
         compat.explain_missing_memory(self, _NO_MEMORY)
         return self
 
-    def __init__(self, parts: Sequence[Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, parts: Sequence[Tensor], dtype: torch.dtype, shape: Sequence[int]) -> None:
         pass
 
     @classmethod
     def like(cls, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> "Int8Weight":
         """Zeros of the tensor's shape."""
-        return cls(_C.Int8Matrix.zeros(tensor.shape[0], tensor.shape[1], device).parts(), dtype)
+        *rows, cols = tensor.shape
+        return cls(_C.Int8Matrix.zeros(math.prod(rows), cols, device).parts(), dtype, tensor.shape)
 
     @property
     def parts(self) -> list[Tensor]:
@@ -113,7 +134,16 @@ class Int8Weight(_Encoded):
         return self.parts[3]
 
     def decoded(self) -> Tensor:
-        return cast(Tensor, _dequantize(self.parts, self.dtype))
+        rows = math.prod(self.shape[:-1])
+        return cast(Tensor, _dequantize(self.parts, self.dtype, 0, rows)).reshape(self.shape)
+
+    def _matrix(self, index: int) -> Tensor:
+        """One expert of a stack, which is decoded without the others."""
+        count, rows, cols = self.shape
+        first = range(count)[index] * rows
+        view = compat.tensor_without_memory(_View, (rows, cols), self.dtype, self.device)
+        view._decode = lambda: _dequantize(self.parts, self.dtype, first, rows)
+        return view
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({self.decoded()}, requires_grad={self.requires_grad})"
@@ -122,19 +152,22 @@ class Int8Weight(_Encoded):
         return list(_PARTS), self.dtype
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> "Int8Weight":
-        return Int8Weight([inner[name] for name in _PARTS], dtype)
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], dtype: torch.dtype, shape: Sequence[int], _: Any
+    ) -> "Int8Weight":
+        return Int8Weight([inner[name] for name in _PARTS], dtype, shape)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore, self._stored(self.parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         memo[id(self)] = copy = restore(*self._stored([part.clone() for part in self.parts]))
+        setattr(cast(Int8Weight, copy).codes, _IS_COPY, True)
         return copy
 
     def _stored(self, parts: list[Tensor]) -> tuple[Any, ...]:
         kind = (self.dtype, isinstance(self, nn.Parameter), self.requires_grad)
-        return FORMAT_VERSION, *parts[:2], *kind, *parts[2:]
+        return FORMAT_VERSION, parts[0].view(self.shape), parts[1], *kind, *parts[2:]
 
     @classmethod
     @compat.disable_dynamo
@@ -158,37 +191,48 @@ class Int8Weight(_Encoded):
         operation = func.overloadpacket
         device, dtype = kwargs.get("device") or self.device, kwargs.get("dtype") or self.dtype
         if operation in (aten.detach, aten.alias):
-            alias = Int8Weight(self.parts, self.dtype)
+            alias = Int8Weight(self.parts, self.dtype, self.shape)
             alias._alias_of = self
             return alias
         if operation in (aten.clone, compat.TO_COPY) and dtype in _FLOATS:
-            return Int8Weight([part.to(device, copy=True) for part in self.parts], dtype)
+            parts = [part.to(device, copy=True) for part in self.parts]
+            if hasattr(self.codes, _IS_COPY):
+                setattr(parts[0], _IS_COPY, True)
+            return Int8Weight(parts, dtype, self.shape)
         if operation is compat.TO_COPY and dtype.is_floating_point:
             raise RuntimeError(f"int8 weights cannot become {dtype}; {_DEQUANTIZE}")
         if operation is aten.empty_like and "device" in kwargs and dtype in _FLOATS:
             return Int8Weight.like(self, device, dtype)  # `Module.to_empty`
         if operation is aten.copy_:
-            return self._overwrite(args[0])
+            # This may be another optimizer's step, or one of an average.
+            is_step = any(it.is_leaf and it.grad is not None for it in self._aliased())
+            return self._overwrite(args[0], is_step or hasattr(self.codes, _IS_COPY))
+        if operation in _ADDITIONS and not any(it.requires_grad for it in self._aliased()):
+            # As when LoRA is merged into frozen weights.
+            values = _C.Int8Matrix(self.parts).decoded(torch.float32).view(self.shape)
+            return self._overwrite(func(values, *args, **kwargs), is_small_change=True)
         if operation in _INITIALIZERS:
             blank = torch.empty(self.shape, device=self.device)
             return self._overwrite(func(blank, *args, **kwargs))
         return None
 
-    def _overwrite(self, values: Tensor) -> Tensor:
+    def _overwrite(self, values: Tensor, is_small_change: bool = False) -> Tensor:
         if isinstance(values, Int8Weight) and values.shape == self.shape:
             for own, part in zip(self.parts, values.parts, strict=True):
                 (own if own.shape == part.shape else own.resize_(part.shape)).copy_(part)
         elif not self.is_meta:
             values = values.decoded() if isinstance(values, _Encoded) else values
-            # Beside a gradient this may be another optimizer's step, and those are mostly smaller
-            # than half a level: nearest rounding would undo them.
-            seed = int(torch.randint(2**32, ())) if self._has_gradient() else None
+            values = values.expand(self.shape).flatten(0, -2)
+            # Nearest rounding would undo whatever is less than half a level.
+            seed = int(torch.randint(2**32, ())) if is_small_change else None
             _C.int8_of(self).encode(values if values.dtype in _FLOATS else values.float(), seed)
         return self
 
-    def _has_gradient(self) -> bool:
-        is_own = self.is_leaf and self.grad is not None
-        return is_own or (self._alias_of is not None and self._alias_of._has_gradient())
+    def _aliased(self) -> list["Int8Weight"]:
+        # `Module.to` may swap a parameter with its own alias.
+        if self._alias_of is None or isinstance(self, nn.Parameter):
+            return [self]
+        return [self, *self._alias_of._aliased()]
 
 
 def restore(
@@ -209,9 +253,10 @@ def restore(
     if version == 1:
         outliers = tuple(_C.Int8Matrix.zeros(0, 0, codes.device).parts()[2:])
     # Copied, since they change their size, which memory that is mapped from a file cannot.
-    parts = [codes, ranges, *(part.clone() for part in outliers)]
+    rows = codes.flatten(0, 1) if codes.dim() == 3 else codes
+    parts = [rows, ranges, *(part.clone() for part in outliers)]
     _C.Int8Matrix(parts).check_stored()
-    weight = Int8Weight(parts, dtype)
+    weight = Int8Weight(parts, dtype, codes.shape)
     if is_parameter:
         return as_parameter(weight, requires_grad)
     return weight.requires_grad_(requires_grad)
@@ -248,6 +293,7 @@ def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     written = compat.tree_leaves(compat.written_arguments(func, args, kwargs))
     if any(isinstance(leaf, _Encoded) for leaf in written):
         raise RuntimeError(
-            f"{func} cannot change int8 weights in place. Train them with one of slimstep's "
-            f"optimizers, such as QAPOLLOAdamW, or {_DEQUANTIZE}."
+            f"{func} cannot change int8 weights in place. To train them, use one of slimstep's "
+            "optimizers. To average them (EMA), keep the average in floats, by calling "
+            f"slimstep.dequantize_weights on the copy. For anything else, {_DEQUANTIZE}."
         )

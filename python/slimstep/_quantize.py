@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_weights(model: Model) -> Model:
-    """Stores the weights of linear layers in int8, in place and one layer at a time.
+    """Stores linear layers' weights and stacks of experts in int8, in place and one at a time.
 
     Embeddings, the output head and whatever is tied to them stay as they are. A model on the meta
     device stays there: `to_empty` then allocates the int8 form alone, to initialise or load into.
@@ -27,6 +27,7 @@ def quantize_weights(model: Model) -> Model:
         if isinstance(module, nn.Linear) or roles.is_conv1d(module)
     }
     chosen = [param for param in matrices if param in linear]
+    chosen += [it for it in grouping.parameters_with_role(model, roles.EXPERTS) if it.dim() == 3]
     if not chosen:
         raise ValueError("the model has no linear layers to quantize, apart from its output head")
     chosen = [param for param in chosen if not isinstance(param, Int8Weight)]
@@ -54,7 +55,12 @@ def dequantize_weights(model: Model) -> Model:
 
 
 def _int8_layers(model: nn.Module) -> list[nn.Module]:
-    return [it for it in model.modules() if isinstance(_weight_of(it), Int8Weight)]
+    return [it for it in model.modules() if _int8_weights(it)]
+
+
+def _int8_weights(layer: nn.Module) -> dict[str, Int8Weight]:
+    own = compat.own_parameters(layer)
+    return {name: param for name, param in own.items() if isinstance(param, Int8Weight)}
 
 
 def _weight_of(layer: nn.Module) -> Any:
@@ -64,19 +70,20 @@ def _weight_of(layer: nn.Module) -> Any:
 # Models that are pickled whole name these two hooks.
 def _reconnect(layer: nn.Module, inputs: object) -> None:
     """`Module.to` gives a subclass new insides, which have lost the tensor's hooks."""
-    weight = _weight_of(layer)
-    if weight is not None and not torch.compiler.is_compiling():
-        compat.reconnect_hooks(weight)
+    if not torch.compiler.is_compiling():
+        for weight in _int8_weights(layer).values():
+            compat.reconnect_hooks(weight)
 
 
 def _quantize_incoming(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """So that floats load to the nearest level even beside a gradient, and with `assign=True`."""
-    own, incoming = _weight_of(layer), state.get(prefix + "weight")
-    if not isinstance(own, Int8Weight) or not isinstance(incoming, Tensor):
-        return
-    if not isinstance(incoming, Int8Weight) and incoming.shape == own.shape:
-        device = incoming.device if own.is_meta else own.device
-        state[prefix + "weight"] = Int8Weight.like(own, device, own.dtype).copy_(incoming.detach())
+    for name, own in _int8_weights(layer).items():
+        incoming = state.get(prefix + name)
+        is_float = isinstance(incoming, Tensor) and not isinstance(incoming, Int8Weight)
+        if is_float and state[prefix + name].shape == own.shape:
+            floats = state[prefix + name].detach()
+            device = floats.device if own.is_meta else own.device
+            state[prefix + name] = Int8Weight.like(own, device, own.dtype).copy_(floats)
 
 
 def _remove_module_hooks(layer: nn.Module) -> None:

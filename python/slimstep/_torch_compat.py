@@ -68,6 +68,23 @@ def accumulation_hooks(param: Tensor) -> Hooks:
     return param._post_accumulate_grad_hooks or {}
 
 
+def gradient_hooks(param: Tensor) -> Hooks:
+    """Those of `register_hook`."""
+    return param._backward_hooks or {}
+
+
+def forward_hooks(module: nn.Module) -> Hooks:
+    """Deleting one removes it."""
+    return module._forward_hooks
+
+
+def first_forward_hook(module: nn.Module) -> Callable[..., Any] | None:
+    """The one that sees what `forward` itself returned."""
+    return next(
+        iter((nn.modules.module._global_forward_hooks or module._forward_hooks).values()), None
+    )
+
+
 def reconnect_hooks(param: Tensor) -> None:
     """After `swap_tensors`. Setting either dictionary is what connects it to autograd."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):

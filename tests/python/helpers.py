@@ -178,6 +178,16 @@ def assert_follows(opt, peer, steps, tolerance):
         assert change_error(ours, theirs, first) < tolerance, f"shape {tuple(first.shape)}"
 
 
+def allocated_peak(action):
+    """The most that torch's CPU allocator has out, of what it hands out during `action`."""
+    cpu = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
+        action()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
 @contextmanager
 def user_warnings() -> Iterator[list[str]]:
     """Yields a list that holds, once the block ends, the text of each `UserWarning` in it."""

@@ -1,6 +1,6 @@
 // One small gradient that a step in backward leaves in place until `step()`. It has the step's
 // norm, so a loop that measures the gradients gets that, and it shows whether the loop goes on to
-// clip.
+// clip. A sharded one is zero, since FSDP2 may add to it unannounced.
 #pragma once
 
 #include "csrc/engine/param.h"
@@ -10,8 +10,9 @@ namespace slimstep::detail {
 class Marker {
  public:
   /// Returns the parameter that got it. The caller must take it back before autograd next adds to
-  /// that parameter's gradient.
+  /// that parameter's gradient, or if that is sharded, give its own part to `watch_shard`.
   std::optional<at::Tensor> leave(const std::vector<Param*>& params, const at::Tensor& norm);
+  void watch_shard(const at::Tensor& shard);
 
   [[nodiscard]] bool is_out() const { return alias_.defined(); }
 
@@ -20,6 +21,9 @@ class Marker {
 
   /// Removes it, or whatever the loop has made of it.
   void take_back(Params all);
+
+  /// Leaves it in place as a gradient, at the start of a pass that may have added to it.
+  void abandon_if_sharded();
 
  private:
   /// Null if the optimizer no longer has it.
@@ -30,6 +34,8 @@ class Marker {
   at::Tensor alias_;  ///< Shares the gradient's memory and version.
   at::Tensor value_;
   std::int64_t readings_ = 0;
+  bool is_sharded_ = false;
+  at::Tensor shard_;
 };
 
 /// Whether it is a marker that nothing has written to, which counts as no gradient.

@@ -1,7 +1,6 @@
 #include "csrc/engine/backward/mode.h"
 
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+#include <c10/util/ScopeExit.h>
 
 #include "csrc/engine/clipping/norms.h"
 #include "csrc/engine/engine.h"
@@ -10,31 +9,12 @@ namespace slimstep::detail {
 namespace {
 
 constexpr std::int64_t kMostDroppedWindows = 20;
-
-using torch::autograd::variable_list;
-using Action = std::shared_ptr<std::function<void()>>;
-
-/// Reentrant checkpointing runs backward passes inside a node of the real one. The end of such a
-/// pass hands the action outwards, through a hook on that node.
-void run_after_outermost_backward(const Action& action) {
-  torch::autograd::Engine::get_default_engine().queue_callback([action] {
-    const auto enclosing = torch::autograd::get_current_node();
-    if (!enclosing) return (*action)();
-    enclosing->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-        [once = action](const variable_list& outputs, const variable_list& /*inputs*/) mutable {
-          if (once) run_after_outermost_backward(std::exchange(once, nullptr));
-          return outputs;
-        }));
-  });
-}
+constexpr std::int64_t kMostUnsyncedWindows = 3;
 
 /// They run after a tensor's own hooks.
 void refuse_reducers(Params all) {
   for (const Param& param : all) {
-    TORCH_CHECK(param.layout.placement == nullptr,
-                "step_in_backward cannot take sharded parameters, such as ", param.describe(),
-                ". Leave it out, and call step() after backward.");
-    TORCH_CHECK(!has_reducer(param.weights),
+    TORCH_CHECK(!has_reducer(param.leaf),
                 "step_in_backward cannot run under DistributedDataParallel (DDP) or a wrapper like "
                 "it: the gradient of ",
                 param.describe(),
@@ -46,22 +26,35 @@ void refuse_reducers(Params all) {
 std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gradient_memory(Params all) {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memory;
   for (const Param& param : all) {
-    const at::Tensor& gradient = param.weights.grad();
+    const at::Tensor& gradient = param.leaf.grad();
     if (!gradient.defined() || !gradient.has_storage()) continue;
     memory.push_back(gradient.storage().getWeakStorageImpl());
   }
   return memory;
 }
 
-}  // namespace
-
-bool has_reducer(const at::Tensor& param) {
-  const auto node = torch::autograd::impl::try_get_grad_accumulator(param);
-  return node && !node->post_hooks().empty();
+void refuse_whole_model_graph(Params all, const Delivery& delivery) {
+  if (!delivery.is_compiled) return;
+  std::int64_t total = 0;
+  std::int64_t largest = 0;
+  for (const Param& param : all) {
+    const std::int64_t bytes =
+        param.is_trainable ? param.leaf.numel() * param.leaf.element_size() : 0;
+    total += bytes;
+    largest = std::max(largest, bytes);
+  }
+  TORCH_CHECK(4 * delivery.bytes <= 3 * total || delivery.bytes <= 2 * largest,
+              "step_in_backward saves no memory under torch.compile(model), whose backward pass "
+              "returns ",
+              100 * delivery.bytes / total,
+              "% of the gradients at once. Compile each layer instead, as in `for layer in "
+              "model.layers: layer.compile()`, or leave step_in_backward out.");
 }
 
+}  // namespace
+
 void BackwardMode::start(Params all, std::int64_t accumulation_steps,
-                         std::optional<double> max_norm) {
+                         std::optional<double> max_norm, bool holds_gradients) {
   TORCH_CHECK_VALUE(max_norm.value_or(1) > 0,
                     "approx_max_grad_norm must be None or a number above 0, but it is ",
                     max_norm.value_or(1));
@@ -69,9 +62,10 @@ void BackwardMode::start(Params all, std::int64_t accumulation_steps,
   set_accumulation_steps(accumulation_steps);
   marker_.take_back(all);
   max_norm_ = max_norm;
+  holds_gradients_ = holds_gradients;
   is_on_ = true;
   loop_calls_step_ = false;
-  steps_since_call_ = dropped_windows_ = 0;
+  steps_since_call_ = dropped_windows_ = unsynced_windows_ = delivered_bytes_ = 0;
   ++starts_;
 }
 
@@ -97,12 +91,13 @@ void BackwardMode::restart() {
 }
 
 void BackwardMode::drop_window(Params all) {
-  engine_.discard_sums();
+  const bool loses_gradients = engine_.discard_sums() || holds_gradients_;
   held_.clear();
   pass_.reset();
   const std::int64_t dropped = std::exchange(micro_batches_, 0);
+  if (stepped_.empty()) restart();
   check_marker(all);
-  if (dropped == 0 || ++dropped_windows_ < kMostDroppedWindows) return;
+  if (dropped == 0 || !loses_gradients || ++dropped_windows_ < kMostDroppedWindows) return;
   dropped_windows_ = 0;
   TORCH_CHECK(false, "nothing is training: ", kMostDroppedWindows,
               " times in a row, zero_grad() has dropped the gradients after ", dropped,
@@ -132,6 +127,10 @@ void BackwardMode::check_marker(Params all) {
 void BackwardMode::begin_backward(Params all, std::function<void()> at_end, bool ends_window) {
   refuse_reducers(all);
   max_grad_norm_of(all);
+  const Delivery delivery = largest_delivery(all);
+  refuse_whole_model_graph(all, delivery);
+  delivered_bytes_ = std::max(delivered_bytes_, delivery.bytes);
+  marker_.abandon_if_sharded();
   check_marker(all);
   notice_cleared_gradients(all, /*new_gradients=*/1);
   const auto action = std::make_shared<std::function<void()>>(std::move(at_end));
@@ -149,12 +148,32 @@ void BackwardMode::take(Param& param) {
               is_last_pass_ ? ", and weights have already changed by a part of it" : "",
               ". Pass use_reentrant=False to checkpoint, or leave step_in_backward out.");
   if (!param.gradient.defined()) return;
-  // A pass that failed has stepped this one already, and this pass completes that step.
-  if (stepped_.count(param.id()) != 0) {
-    return param.weights.mutable_grad().reset();
+  if (param.layout.placement != nullptr) {
+    // FSDP2 gives a whole layer's in one block.
+    const auto bytes = static_cast<std::int64_t>(param.gradient.storage().nbytes());
+    delivered_bytes_ = std::max(delivered_bytes_, bytes);
   }
-  if (is_last_pass_) return apply({&param, 1});
-  if (engine_.accumulate_if_linear(param)) param.weights.mutable_grad().reset();
+  // A pass that failed has stepped this one already, and this pass completes that step.
+  if (stepped_.count(param.id()) != 0) return param.leaf.mutable_grad().reset();
+  const bool may_sum = !holds_gradients_ || !is_last_pass_;
+  if (may_sum && engine_.accumulate_if_linear(param, !holds_gradients_)) {
+    param.leaf.mutable_grad().reset();
+  } else if (is_last_pass_ || !holds_gradients_) {
+    apply({&param, 1});
+  }
+}
+
+bool BackwardMode::wants_projection(const Param& param) const {
+  return is_on_ && !holds_gradients_ && param.layout.placement == nullptr &&
+         engine_.takes_projection(param);
+}
+
+void BackwardMode::take_projection(const Param& param, const at::Tensor& projected,
+                                   std::int64_t formed_at) {
+  TORCH_CHECK(wants_projection(param) && param.state->step == formed_at,
+              "the optimizer has stepped ", param.describe(),
+              " or loaded its state since the forward pass, so this backward pass is out of date");
+  engine_.add_projection(param, projected);
 }
 
 std::optional<at::Tensor> BackwardMode::end_backward(Params all) {
@@ -163,6 +182,7 @@ std::optional<at::Tensor> BackwardMode::end_backward(Params all) {
   ++micro_batches_;
   if (!is_last_pass_) {
     held_ = gradient_memory(all);
+    if (!holds_gradients_) engine_.count_skips(all, take_stepped(all));
     return std::nullopt;
   }
   const std::vector<Param*> params = finish(all);
@@ -182,7 +202,30 @@ void BackwardMode::step(Params all) {
               "passes. If another loss passes through these parameters, as in a GAN, turn their "
               "requires_grad off for it. Weights have already changed by those steps.");
   notice_cleared_gradients(all, /*new_gradients=*/0);
+  refuse_unsynced_windows(all);
   finish(all);
+}
+
+/// FSDP2 keeps the gradients of passes that do not sync, so each window looks like one micro-batch.
+void BackwardMode::refuse_unsynced_windows(Params all) {
+  const bool is_sharded = !all.empty() && all.front().layout.placement != nullptr;
+  const bool is_suspect = is_sharded && !holds_gradients_ && micro_batches_ == 1;
+  unsynced_windows_ = is_suspect ? unsynced_windows_ + 1 : 0;
+  TORCH_CHECK(unsynced_windows_ < kMostUnsyncedWindows,
+              "step_in_backward got gradients from only one of the accumulation_steps=",
+              accumulation_steps_,
+              " backward passes of each step, so its steps are too small. With "
+              "hold_gradients=False, FSDP2 must sync every pass: leave no_sync, "
+              "set_requires_gradient_sync and set_requires_all_reduce out.");
+}
+
+std::vector<Param*> BackwardMode::take_stepped(Params all) {
+  std::vector<Param*> params;
+  for (Param& param : all) {
+    if (param.state->exists() && stepped_.count(param.id()) != 0) params.push_back(&param);
+  }
+  stepped_.clear();
+  return params;
 }
 
 std::vector<Param*> BackwardMode::finish(Params all) {
@@ -191,14 +234,11 @@ std::vector<Param*> BackwardMode::finish(Params all) {
     restart();
     return {};
   }
-  const at::Tensor& norm = engine_.grad_norm = squared_norm_.sqrt();
+  const at::Tensor& norm = engine_.grad_norm = squared_norm_.clamp_min(0).sqrt();
   const at::Tensor fallback =
       finite_norm.defined() ? finite_norm.to(norm.device()) : at::zeros_like(norm);
   finite_norm = at::where(norm.isfinite(), norm, fallback);
-  std::vector<Param*> params;
-  for (Param& param : all) {
-    if (param.state->exists() && stepped_.count(param.id()) != 0) params.push_back(&param);
-  }
+  std::vector<Param*> params = take_stepped(all);
   restart();
   dropped_windows_ = 0;
   engine_.count_skips(all, params);
@@ -207,16 +247,25 @@ std::vector<Param*> BackwardMode::finish(Params all) {
 
 void BackwardMode::apply(Params params) {
   const at::NoGradGuard no_grad;
-  // The marker may have been taken back since the caller collected them.
-  for (Param& param : params) param.gradient = param.weights.grad();
   const std::vector<Param*> due = engine_.prepare(params);
   if (due.empty()) return;
   const std::optional<double> max_norm = max_norm_ ? max_norm_ : max_grad_norm_of(params);
   has_clipped_ = max_norm.has_value();
+  std::vector<std::unique_ptr<Options>> split;
+  std::vector<std::pair<Param*, const Options*>> originals;
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [param, options] : originals) param->options = options;
+  });
+  for (Param* param : due) {
+    if (holds_gradients_ || accumulation_steps_ == 1 || param->rule().is_linear(*param)) continue;
+    Options& options = *split.emplace_back(copy_of(*param->options));
+    param->rule().split_step(*param, accumulation_steps_, options);
+    originals.emplace_back(param, std::exchange(param->options, &options));
+  }
   engine_.update(due, {[&](const auto& sums) { return clip(sums, max_norm); },
                        /*measures_apart=*/true});
   for (Param* param : due) {
-    param->weights.mutable_grad().reset();
+    param->leaf.mutable_grad().reset();
     stepped_.insert(param->id());
   }
 }
@@ -228,7 +277,7 @@ at::Tensor BackwardMode::clip(const std::vector<at::Tensor>& sums, std::optional
     add_to(finite_squared_norm_, squared.nan_to_num(0, 0, 0));
   }
   if (!max_norm || std::isinf(*max_norm)) return {};
-  at::Tensor estimate = finite_squared_norm_.sqrt();
+  at::Tensor estimate = finite_squared_norm_.clamp_min(0).sqrt();
   if (finite_norm.defined()) estimate = estimate.maximum(finite_norm.to(estimate.device()));
   return clipping_factor(estimate, *max_norm);
 }

@@ -2,6 +2,7 @@
 // Whoever owns the hooks calls `begin_backward` at a pass's first gradient, and `take` at each.
 #pragma once
 
+#include "csrc/engine/backward/graph.h"
 #include "csrc/engine/backward/marker.h"
 
 namespace slimstep::detail {
@@ -12,7 +13,8 @@ class BackwardMode {
  public:
   explicit BackwardMode(Engine& engine) : engine_(engine) {}
 
-  void start(Params all, std::int64_t accumulation_steps, std::optional<double> max_norm);
+  void start(Params all, std::int64_t accumulation_steps, std::optional<double> max_norm,
+             bool holds_gradients);
 
   /// What has been accumulated stays for the next `step()`.
   void stop(Params all);
@@ -22,6 +24,10 @@ class BackwardMode {
 
   [[nodiscard]] std::int64_t accumulation_steps() const { return accumulation_steps_; }
   void set_accumulation_steps(std::int64_t steps);
+  [[nodiscard]] bool holds_gradients() const { return holds_gradients_; }
+
+  /// The most gradient bytes that a compiled graph or FSDP2 has delivered at once.
+  [[nodiscard]] std::int64_t delivered_bytes() const { return delivered_bytes_; }
 
   [[nodiscard]] bool is_in_backward() const { return !pass_.expired(); }
 
@@ -29,12 +35,19 @@ class BackwardMode {
   void begin_backward(Params all, std::function<void()> at_end, bool ends_window = false);
   void take(Param& param);
 
+  /// Whether a layer may form the parameter's R without G, and give it to `take_projection`.
+  [[nodiscard]] bool wants_projection(const Param& param) const;
+  /// `formed_at` is the parameter's step at the forward pass, whose basis R is in.
+  void take_projection(const Param& param, const at::Tensor& projected, std::int64_t formed_at);
+
   /// Returns the parameter that it has left a marker on, if any. The caller must then call
   /// `check_marker` before autograd adds to that parameter's gradient.
   std::optional<at::Tensor> end_backward(Params all);
 
   /// Takes the marker back, and throws if the loop has clipped it in vain.
   void check_marker(Params all);
+  /// For a sharded marker, in place of that call.
+  void watch_marker(const at::Tensor& shard) { marker_.watch_shard(shard); }
   [[nodiscard]] bool has_marker() const { return marker_.is_out(); }
 
   /// The optimizer's `step()`: checks what the loop has done, and ends an unfinished window.
@@ -51,6 +64,8 @@ class BackwardMode {
  private:
   /// Ends the step, with whatever gradients are still held. Returns the parameters that it reached.
   std::vector<Param*> finish(Params all);
+  std::vector<Param*> take_stepped(Params all);
+  void refuse_unsynced_windows(Params all);
   void notice_cleared_gradients(Params all, std::int64_t new_gradients);
   void apply(Params params);
   /// Adds squared norms to the step's, and returns the factor for their gradients, if any.
@@ -61,15 +76,18 @@ class BackwardMode {
   std::int64_t starts_ = 0;
   std::int64_t accumulation_steps_ = 1;
   std::optional<double> max_norm_;  ///< If set, it takes the place of `max_grad_norm`.
+  bool holds_gradients_ = true;
   bool has_clipped_ = false;
+  std::int64_t delivered_bytes_ = 0;
 
   std::int64_t micro_batches_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  ///< The window's gradients.
-  /// These three are of this step so far, and outlast a backward pass that fails.
+  /// These three are of this step so far, and outlast a backward pass that fails. Where each pass
+  /// steps, the first is of this pass.
   ska::flat_hash_set<const void*> stepped_;
   at::Tensor squared_norm_, finite_squared_norm_;
 
-  std::int64_t dropped_windows_ = 0;
+  std::int64_t dropped_windows_ = 0, unsynced_windows_ = 0;
   bool loop_calls_step_ = false;
   std::int64_t steps_since_call_ = 0;
   Marker marker_;
@@ -79,8 +97,5 @@ class BackwardMode {
   bool is_last_pass_ = false;
   ska::flat_hash_set<const void*> seen_;
 };
-
-/// Whether DDP or its like has hooked the node that accumulates the parameter's gradient.
-bool has_reducer(const at::Tensor& param);
 
 }  // namespace slimstep::detail

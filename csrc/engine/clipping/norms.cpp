@@ -78,7 +78,12 @@ std::vector<at::Tensor> Norms::sums() const {
   for (const Set& set : sets_) {
     const at::Tensor& sum = sums.emplace_back(set.norms.sum(at::kDouble));
     for (const Param* param : set.params) {
-      if (param->accumulated) sum.add_(param->accumulated->outside);
+      if (!param->accumulated) continue;
+      const Accumulated& own = *param->accumulated;
+      if (own.outside.defined()) sum.add_(own.outside);
+      if (const double copies = param->layout.copies_of_projection(); copies > 1) {
+        sum.sub_(ops::squared_norm(own.values), 1 - 1 / copies);
+      }
     }
     partials.push_back(set.params.front()->layout.partial(sum, kOtherShards));
   }

@@ -25,8 +25,11 @@ class Optimizer : public torch::optim::Optimizer {
   /// A step is `accumulation_steps` backward passes, or fewer if `step()` ends it. Clipping goes by
   /// the larger of the last finite global norm and this step's norm so far. Its limit is
   /// `approx_max_grad_norm`, or else the options' `max_grad_norm`.
+  /// Without `hold_gradients`, no gradient outlasts its backward pass: GaLore sums R, and all else
+  /// takes a smaller step in each pass.
   BackwardHandle step_in_backward(std::int64_t accumulation_steps = 1,
-                                  std::optional<double> approx_max_grad_norm = std::nullopt);
+                                  std::optional<double> approx_max_grad_norm = std::nullopt,
+                                  bool hold_gradients = true);
 
   /// The global norm, before clipping, of the last step with `max_grad_norm` or in backward.
   [[nodiscard]] std::optional<double> grad_norm() const;

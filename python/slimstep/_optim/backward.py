@@ -3,13 +3,16 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, cast
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
-from slimstep._optim.parts import Lent
+from slimstep._optim import linear_layers
+from slimstep._optim.parts import Lent, LocalParts
 
 
 class _Host(Protocol):
@@ -19,6 +22,7 @@ class _Host(Protocol):
     state: Any
     _core: _C.Core
     _backward: "BackwardHandle | None"
+    _parts: LocalParts
 
     def _lent(self) -> Lent: ...
     def _check_keys(self, group: dict[str, Any]) -> None: ...
@@ -27,12 +31,14 @@ class _Host(Protocol):
 class BackwardHandle:
     """Controls what `step_in_backward` started. Dropping it changes nothing."""
 
-    def __init__(self, optimizer: _Host, accumulation_steps: int) -> None:
+    def __init__(self, optimizer: _Host, accumulation_steps: int, holds_gradients: bool) -> None:
         # Weak, so that an optimizer which the program has dropped stops changing the weights.
         self._optimizer = weakref.ref(optimizer)
         self._accumulation_steps = accumulation_steps
-        # Numbers only: the collector cannot free a cycle that runs through a tensor's hooks.
-        self._places: dict[int, tuple[int, int]] = {}
+        self._holds_gradients = holds_gradients
+        # Numbers only: the collector cannot free a cycle that runs through a tensor's hooks. They
+        # are a parameter's group, its place in that, and its place in all.
+        self._places: dict[int, tuple[int, int, int]] = {}
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
         # For a trainer that knows when a window ends early.
@@ -59,6 +65,7 @@ class BackwardHandle:
             for group in optimizer.param_groups:
                 for param in group["params"]:
                     _unhook(param, [self])
+            linear_layers.unhook(self._places.keys(), _after_linear)
 
     def _owner(self) -> _Host | None:
         optimizer = self._optimizer()
@@ -66,6 +73,10 @@ class BackwardHandle:
 
     def _hook_parameters(self, optimizer: _Host, take_over: bool = False) -> None:
         """Parameters get added, unfrozen and swapped, so this runs after every step too."""
+        self._find_places(optimizer)
+        if not self._holds_gradients:
+            projected = optimizer._core.summed_parameters(optimizer._lent())
+            linear_layers.hook(set(map(id, projected)), _after_linear)
         for group in optimizer.param_groups:
             for param in group["params"]:
                 # Whichever optimizer's hook runs first frees the gradient, so there can be one.
@@ -81,44 +92,108 @@ class BackwardHandle:
         with self._lock:
             if not optimizer._core.is_in_backward():
                 self._begin_backward(optimizer)
-            if id(param) in self._places:
-                group, position = self._places[id(param)]
-                alone = [optimizer.param_groups[group] | {"params": [param]}]
-                optimizer._core.take_gradient((alone, optimizer.state, {}), position)
+            if alone := self._alone(optimizer, param):
+                with optimizer._parts.with_gradient_of(param) as parts:
+                    position = self._places[id(param)][2]
+                    optimizer._core.take_gradient((*alone[:2], parts), position)
+
+    def _on_projection(self, key: int, projected: Tensor, formed_at: int) -> None:
+        if (optimizer := self._owner()) is None:
+            raise RuntimeError("step_in_backward was removed between forward and backward")
+        with self._lock:
+            if not optimizer._core.is_in_backward():
+                self._begin_backward(optimizer)
+            group, index, _ = self._places[key]
+            alone = self._alone(optimizer, optimizer.param_groups[group]["params"][index])
+            assert alone is not None
+            optimizer._core.take_projection(alone, projected, formed_at)
+
+    def _with_projected_gradient(self, layer: Any, input: Tensor, output: Tensor) -> Tensor:
+        optimizer = self._owner()
+        if optimizer is None or not (alone := self._alone(optimizer, layer.weight)):
+            return output
+        deliver = partial(self._on_projection, id(layer.weight))
+        is_transposed = not isinstance(layer, nn.Linear)
+        return optimizer._core.with_projected_gradient(
+            alone, input, output, layer.bias, is_transposed, deliver
+        )
+
+    def _alone(self, optimizer: _Host, param: Tensor) -> Lent | None:
+        """Lends one parameter, if the optimizer has it where it was."""
+        try:
+            group, index, _ = self._places[id(param)]
+            if optimizer.param_groups[group]["params"][index] is not param:
+                return None
+        except LookupError:
+            return None
+        return [optimizer.param_groups[group] | {"params": [param]}], optimizer.state, {}
+
+    def _find_places(self, optimizer: _Host) -> None:
+        self._places = {}
+        for number, group in enumerate(optimizer.param_groups):
+            for index, param in enumerate(group["params"]):
+                self._places[id(param)] = number, index, len(self._places)
 
     def _begin_backward(self, optimizer: _Host) -> None:
-        groups = optimizer.param_groups
-        for group in groups:
+        for group in optimizer.param_groups:
             optimizer._check_keys(group)
-        members = ((param, index) for index, it in enumerate(groups) for param in it["params"])
-        self._places = {id(param): (group, index) for index, (param, group) in enumerate(members)}
+        self._find_places(optimizer)
         optimizer._core.begin_backward(optimizer._lent(), self._end_backward, self._ends_window())
 
     def _end_backward(self) -> None:
         if (optimizer := self._owner()) is not None:
-            marked = optimizer._core.end_backward(optimizer._lent())
-            if marked is not None:
-                self._guard_marker(marked)
+            lent = optimizer._lent()
+            with optimizer._parts.with_gradients():
+                marked = optimizer._core.end_backward(lent)
+            if id(marked) in lent[2]:
+                optimizer._core.watch_marker(compat.local_part(cast(Tensor, marked).grad))
+            elif marked is not None:
+                _MarkerGuard(self, marked)
 
-    def _guard_marker(self, marked: Tensor) -> None:
-        """In a loop without step(), the next gradient would be added to the marker."""
+
+class _MarkerGuard:
+    """In a loop without step(), the next gradient would be added to the marker."""
+
+    def __init__(self, handle: BackwardHandle, marked: Tensor) -> None:
         assert marked.grad is not None
-        memory = marked.grad.data
+        self._handle, self._memory = handle, marked.grad.data
+        self._hook = marked.register_hook(self)  # type: ignore[no-untyped-call]
 
-        def before_accumulation(_: Tensor) -> None:
-            hook.remove()
-            with self._lock:
-                if (optimizer := self._owner()) is not None and optimizer._core.has_marker():
-                    optimizer._core.check_marker(optimizer._lent())
-            memory.zero_()  # The optimizer may be gone.
+    def __call__(self, _: Tensor) -> None:
+        self._hook.remove()
+        with self._handle._lock:
+            if (optimizer := self._handle._owner()) is not None and optimizer._core.has_marker():
+                optimizer._core.check_marker(optimizer._lent())
+        self._memory.zero_()  # The optimizer may be gone.
 
-        hook = marked.register_hook(before_accumulation)  # type: ignore[no-untyped-call]
+
+# A model that is pickled whole names this hook.
+def _after_linear(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
+    """Puts the output in a graph that forms R and no gradient, if nothing else wants that."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return None
+    weight = compat.own_parameters(layer).get("weight")
+    if weight is None or not weight.requires_grad or len(handles := _handles(weight)) != 1:
+        return None
+    is_watched = len(compat.accumulation_hooks(weight)) > 1 or not all(
+        isinstance(hook, _MarkerGuard) for hook in compat.gradient_hooks(weight).values()
+    )
+    if is_watched or not linear_layers.is_plain_call(layer, inputs, output, _after_linear):
+        return None
+    (handle,) = handles.values()
+    return handle._with_projected_gradient(layer, inputs[0], output)
 
 
 def checked_steps(steps: object) -> int:
     if not isinstance(steps, int) or isinstance(steps, bool):
         raise TypeError(f"accumulation_steps must be an integer, at least 1, but it is {steps!r}")
     return steps
+
+
+def checked_flag(holds: object) -> bool:
+    if not isinstance(holds, bool):
+        raise TypeError(f"hold_gradients must be True or False, but it is {holds!r}")
+    return holds
 
 
 def checked_norm(norm: object) -> float | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
 from slimstep._optim import foreign_keys, grouping, loading, resharding
-from slimstep._optim.backward import BackwardHandle, checked_norm, checked_steps
+from slimstep._optim.backward import BackwardHandle, checked_flag, checked_norm, checked_steps
 from slimstep._optim.parts import Lent, LocalParts, dtensors_in
 from slimstep._optim.plain import make_plain
 from slimstep._optim.swaps import Original
@@ -132,7 +132,10 @@ class Optimizer(torch.optim.Optimizer):
         self._core.discard_window()
 
     def step_in_backward(
-        self, accumulation_steps: int = 1, approx_max_grad_norm: float | None = None
+        self,
+        accumulation_steps: int = 1,
+        approx_max_grad_norm: float | None = None,
+        hold_gradients: bool = True,
     ) -> BackwardHandle:
         """From now on, updates each parameter as soon as its gradient is complete, and frees that.
 
@@ -140,10 +143,13 @@ class Optimizer(torch.optim.Optimizer):
         norm is not known until backward ends, so clipping goes by the larger of the last finite
         norm and this step's norm so far. Its limit is `approx_max_grad_norm`, or else the
         constructor's `max_grad_norm`.
+
+        With `hold_gradients=False`, no gradient outlasts its backward pass. GaLore sums its
+        projection, and all else takes a step in each pass, at `lr / sqrt(accumulation_steps)`.
         """
         steps, max_norm = checked_steps(accumulation_steps), checked_norm(approx_max_grad_norm)
-        self._core.start_backward_mode(self._lent(), steps, max_norm)
-        self._backward = BackwardHandle(self, steps)
+        self._core.start_backward_mode(self._lent(), steps, max_norm, checked_flag(hold_gradients))
+        self._backward = BackwardHandle(self, steps, hold_gradients)
         self._backward._hook_parameters(self, take_over=True)
         return self._backward
 

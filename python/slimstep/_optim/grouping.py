@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
+from slimstep._optim import linear_layers
 from slimstep._optim.roles import ROLES, roles_of
 
 Group = dict[str, Any]
@@ -32,6 +33,7 @@ def param_groups(
     roles = roles_of(model, target_modules)
     for name, param in model.named_parameters():
         set_name(param, name)
+    linear_layers.remember(model)
     return groups_by_role(roles, **options)
 
 

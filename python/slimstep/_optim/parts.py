@@ -68,6 +68,20 @@ class LocalParts:
             for part in self._parts.values():
                 part.gradient = None
 
+    @contextlib.contextmanager
+    def with_gradient_of(self, param: Tensor) -> Iterator[dict[int, _C.LocalPart]]:
+        """The parts to lend with one parameter, whose gradient all ranks have just got."""
+        if (part := self._parts.get(id(param))) is None:
+            yield {}
+            return
+        try:
+            if param.grad is not None:
+                part.gradient = _gradient_of(param, part.weights.shape)
+                torch.autograd.graph.increment_version(param)
+            yield {id(param): part}
+        finally:
+            part.gradient = None
+
 
 def _part_of(whole: Any) -> _C.LocalPart:
     part = _C.LocalPart(whole.shape, axes_of(whole))

@@ -40,6 +40,35 @@ TEST_P(OptimizerTest, stepping_in_backward_gives_the_ordinary_loops_weights) {
   }
 }
 
+TEST_P(OptimizerTest, holding_no_gradients_frees_each_in_its_own_pass) {
+  for (const Recipe& recipe : all_recipes()) {
+    const Tensors params = make_params(on_target());
+    const auto optimizer = recipe.build(params);
+    optimizer->step_in_backward(2, std::nullopt, /*hold_gradients=*/false);
+    for (int batch = 1; batch <= 4; ++batch) {
+      run_backward(params, batch);
+      if (batch % 2 == 0) optimizer->step();
+      for (const at::Tensor& param : params) EXPECT_FALSE(param.grad().defined()) << recipe.name;
+    }
+    EXPECT_FALSE(flattened(params).equal(flattened(make_params()))) << recipe.name;
+  }
+}
+
+TEST(Backward, four_passes_without_held_gradients_are_four_steps_at_half_the_rate) {
+  const Tensors params = make_params();
+  const Tensors expected = make_params();
+  AdamW optimizer(params, AdamWOptions(1e-2).weight_decay(0.2));
+  AdamW ordinary(expected, AdamWOptions(5e-3).weight_decay(0.1));
+  optimizer.step_in_backward(4, std::nullopt, /*hold_gradients=*/false);
+  for (int batch = 0; batch < 8; ++batch) {
+    run_backward(params, batch);
+    run_backward(expected, batch);
+    ordinary.step();
+    ordinary.zero_grad();
+  }
+  EXPECT_LT(change_error(flattened(params), flattened(expected), flattened(make_params())), 1e-5);
+}
+
 TEST(Backward, follows_a_moved_optimizer_and_ends_with_remove_or_the_optimizer) {
   const Tensors params = make_params();
   AdamW first(params);

@@ -20,6 +20,7 @@ HERE = Path(__file__).parent
         ("radius", 2),
         ("resharding", 3),
         ("trainer", 2),
+        ("in_backward", 2),
     ],
 )
 def test_on_ranks(file, ranks, tmp_path):

@@ -237,3 +237,37 @@ def test_sharding_raises(one_rank):
         parallelize_module(int8_layer((8, 40)), mesh, ColwiseParallel())
     with pytest.raises(ValueError, match="sharded"):
         slimstep.quantize_weights(fully_shard(make_model(), mesh=mesh))
+
+
+def test_an_average_follows_changes_below_one_level():
+    model = slimstep.quantize_weights(nn.Linear(256, 256, bias=False))
+    ema = torch.optim.swa_utils.get_ema_avg_fn(0.999)
+    average = torch.optim.swa_utils.AveragedModel(model, avg_fn=ema)
+    average.update_parameters(model)
+    start = model.weight.detach() + 0
+    with torch.no_grad():
+        model.weight.copy_(start.flip(1))
+    for _ in range(100):
+        average.update_parameters(model)
+    moved, way = average.module.weight - start, model.weight - start
+    assert ((moved * way).sum() / way.square().sum()).item() == pytest.approx(1 - 0.999**100, 0.05)
+
+
+def test_an_average_that_is_written_in_place_says_what_works():
+    model = slimstep.quantize_weights(nn.Linear(16, 16, bias=False))
+    ema = torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)
+    average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=ema)
+    average.update_parameters(model)
+    with pytest.raises(RuntimeError, match="EMA.*dequantize_weights on the copy"):
+        average.update_parameters(model)
+    start = slimstep.dequantize_weights(average).module.weight.detach().clone()
+    with torch.no_grad():
+        model.weight.zero_()
+    average.update_parameters(model)
+    torch.testing.assert_close(average.module.weight, start / 2)
+
+
+def test_a_model_that_was_moved_to_where_it_is_still_loads():
+    model, other = (slimstep.quantize_weights(nn.Linear(16, 16)) for _ in range(2))
+    model.to("cpu").load_state_dict(other.state_dict())
+    assert_identical(model.weight + 0, other.weight + 0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import slimstep
-from helpers import assert_identical, change_error, tiny_llama
+from helpers import assert_identical, change_error, make_model, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -165,13 +165,74 @@ def test_what_cannot_work_is_refused_before_training(arguments, optim, changes, 
         slimstep.hf.create_optimizer(tiny_llama(), args)
 
 
-def test_int8_weights_are_refused_while_trainer_would_save_them(arguments):
-    model = slimstep.quantize_weights(tiny_llama())
-    with pytest.raises(ValueError, match="save_strategy"):
-        slimstep.hf.create_optimizer(model, arguments("apollo_adamw"))
-    args = arguments("apollo_adamw_layerwise", save_strategy="no")
-    optimizers = (slimstep.hf.create_optimizer(model, args), None)
-    trainer = transformers.Trainer(model, args, train_dataset=ROWS, optimizers=optimizers)
-    trainer.train()
+def trainer_with(args, optimizer, prepare=lambda model: model, **keywords):
+    torch.manual_seed(0)
+    ours = slimstep.hf.optimizer_cls_and_kwargs(args, optimizer, **keywords)
+    model = prepare(tiny_llama())
+    return transformers.Trainer(model, args, train_dataset=ROWS, optimizer_cls_and_kwargs=ours)
+
+
+@pytest.mark.parametrize("name", [it for it in slimstep.__all__ if "Adam" in it or it == "Slim"])
+def test_any_class_takes_the_place_of_optim(arguments, name):
+    cls = getattr(slimstep, name)
+    made = slimstep.hf.create_optimizer(tiny_llama(), arguments("adamw_torch"), cls, lr=0.5)
+    assert type(made) is cls
+    assert (made.param_groups[0]["lr"], made.param_groups[0]["weight_decay"]) == (0.5, 0.1)
+
+
+def test_a_class_that_is_not_ours_is_refused(arguments):
+    with pytest.raises(TypeError, match="slimstep.Slim.*SGD"):
+        slimstep.hf.optimizer_cls_and_kwargs(arguments("adamw_torch"), torch.optim.SGD)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [(slimstep.Slim, {}), (slimstep.APOLLOMini, {}), (slimstep.GaLoreAdamW, {"rank": 4})],
+)
+@pytest.mark.parametrize("prepare", [lambda it: it, slimstep.quantize_weights], ids=["", "int8"])
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing.*deprecated")
+def test_in_backward_holds_no_gradients_learns_and_resumes(arguments, cls, options, prepare):
+    def fresh():
+        args = arguments("adamw_torch", gradient_checkpointing=True, bf16=True)
+        return trainer_with(args, cls, prepare, in_backward=True, **options)
+
+    trainer, held = fresh(), []
+    matrix = trainer.model.model.layers[1].mlp.up_proj.weight
+    trainer.model.register_forward_pre_hook(lambda *_: held.append(matrix.grad))
+    unbroken = trained(trainer)
+    assert held == [None] * 20
     losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     assert losses[-1] < losses[0]
+    assert_identical(trained(fresh(), "checkpoint-4"), unbroken)
+
+
+def test_int8_weights_are_exported_as_floats_and_stay_int8(arguments, tmp_path):
+    trainer = trainer_with(arguments("adamw_torch"), slimstep.Slim, slimstep.quantize_weights)
+    final = trained(trainer)
+    trainer.save_model(tmp_path / "out")
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_identical(torch.cat([p.detach().flatten() for p in opened.parameters()]), final)
+    assert trainer.model.model.layers[0].mlp.up_proj.weight.codes.dtype.itemsize == 1
+
+
+def test_lora_over_int8_weights_saves_resumes_and_merges(arguments):
+    peft = pytest.importorskip("peft")
+
+    def with_lora(model):
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"])
+        return peft.get_peft_model(slimstep.quantize_weights(model), config)
+
+    trainer, other = (trainer_with(arguments("adamw_8bit"), None, with_lora) for _ in range(2))
+    unbroken = trained(trainer)
+    assert_identical(trained(other, "checkpoint-4"), unbroken)
+    adapted = trainer.model(TOKENS).logits
+    with trainer.model.disable_adapter():
+        base = trainer.model(TOKENS).logits
+    assert change_error(trainer.model.merge_and_unload()(TOKENS).logits, adapted, base) < 0.1
+
+
+def test_int8_weights_of_a_plain_module_are_refused_while_trainer_would_save_them(arguments):
+    model = slimstep.quantize_weights(make_model())
+    with pytest.raises(ValueError, match="save_strategy"):
+        slimstep.hf.create_optimizer(model, arguments("apollo_adamw"))
+    slimstep.hf.create_optimizer(model, arguments("apollo_adamw", save_strategy="no"))

@@ -108,6 +108,17 @@ def test_a_tensors_hooks_can_be_reconnected_and_removed():
     compat.accumulation_hooks(param).clear()
     param.sum().backward()
     assert calls == ["gradient", "accumulated", "gradient"]
+    assert len(compat.gradient_hooks(param)) == 1
+
+
+def test_the_first_forward_hook_is_a_global_one_or_the_modules_own():
+    layer = nn.Identity()
+    assert compat.first_forward_hook(layer) is None
+    layer.register_forward_hook(print), layer.register_forward_hook(repr, prepend=True)
+    assert [*compat.forward_hooks(layer).values()] == [repr, print]
+    assert compat.first_forward_hook(layer) is repr
+    with nn.modules.module.register_module_forward_hook(len):
+        assert compat.first_forward_hook(layer) is len
 
 
 def test_a_modules_parameters_hooks_and_wrappers():

@@ -37,6 +37,11 @@ class RankLayout:
         """How many ranks share one batch."""
         return self.dp * self.fsdp
 
+    @property
+    def can_step_in_backward(self) -> bool:
+        """DDP averages gradients only as backward ends, and a pipeline interleaves its passes."""
+        return self.pp == 1 and (self.dp == 1 or self.shards > 1)
+
     def flags(self, *names: str) -> str:
         sizes = {name: size for name, size in asdict(self).items() if name in names or not names}
         return " ".join(f"--{name} {size}" for name, size in sizes.items() if size > 1)
@@ -122,13 +127,16 @@ def _require_combinable(layout: RankLayout, settings: Settings) -> None:
                     "--adaptive-batch counts the micro-batches by their whole gradients, so it "
                     f"cannot work with {flags}"
                 )
-    if others := layout.flags() or ("--radius" if settings.radius else ""):
-        for flag, is_on in (
-            ("--int8-weights", settings.int8_weights),
-            ("--step-in-backward", settings.step_in_backward),
-        ):
-            if is_on:
-                raise CommandError(f"{flag} works in one process only, and not with {others}")
+    if settings.no_hold_gradients and not settings.step_in_backward:
+        raise CommandError("--no-hold-gradients needs --step-in-backward")
+    others = layout.flags() or "--radius" * bool(settings.radius)
+    if settings.int8_weights and others:
+        raise CommandError(f"--int8-weights works in one process only, and not with {others}")
+    if settings.step_in_backward and (settings.radius or not layout.can_step_in_backward):
+        raise CommandError(
+            f"--step-in-backward works in one process, or with --fsdp or --tp, and not with "
+            f"{layout.flags('pp') or others}"
+        )
 
 
 def _require_divisible_model(layout: RankLayout, name: str, config: Any) -> None:

@@ -13,6 +13,8 @@ from slimstep.cli.common.optimizers import Recipe
 SWITCHES = {
     "--int8-weights": "store the linear layers' weights in int8",
     "--step-in-backward": "update each weight in backward, and free its gradient",
+    "--no-hold-gradients": "with --step-in-backward, keep no gradient between micro-batches: "
+    "galore sums its projection, and all else takes a smaller step in each",
     "--checkpoint-activations": "recompute each layer in backward",
 }
 
@@ -39,6 +41,7 @@ class Settings:
     adaptive_batch: float | None = None
     int8_weights: bool = False
     step_in_backward: bool = False
+    no_hold_gradients: bool = False
     checkpoint_activations: bool = False
     radius: float | None = None
     radius_start: int | None = None
@@ -88,7 +91,7 @@ class Settings:
         # A run may be lengthened, and its texts may move: their contents are compared instead.
         may_change = ["steps", "text", "valid_text", "field"]
         # These save memory, which a run that has moved to a smaller machine may need.
-        may_change += ["step_in_backward", "checkpoint_activations"]
+        may_change += ["step_in_backward", "no_hold_gradients", "checkpoint_activations"]
         # A run that has met spikes may need this.
         may_change.append("max_grad_norm")
         # A pretrained model may move too. Its tokens and its shapes are compared.

@@ -7,6 +7,7 @@ from typing import Any
 from slimstep.cli.common.configs import outline_of
 from slimstep.cli.plan import activations
 from slimstep.cli.plan.cluster_parts import layers_of
+from slimstep.cli.plan.logits import LossMemory
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Activations:
     # What passes from one layer to the next.
     hidden: int
     traced: bool
+    # What the loss adds to `in_loss`.
+    loss: LossMemory
 
 
 def trace(model: Any, seq_len: int, checkpointed: bool, tp: int) -> Activations:
@@ -46,6 +49,7 @@ def trace(model: Any, seq_len: int, checkpointed: bool, tp: int) -> Activations:
         in_layer=max(sizes[top:]) - kept,
         hidden=seq_len * model.get_input_embeddings().weight[0].nbytes,
         traced=timeline.traced,
+        loss=timeline.loss,
     )
 
 

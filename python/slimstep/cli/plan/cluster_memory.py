@@ -63,7 +63,10 @@ class Device:
         started = layout.pp - stage.index
         others = (started - 1) * (kept + output) + 2 * output
         in_layer = others + work.rows * traced.in_layer
-        at_loss = kept + work.rows * traced.in_loss if stage.is_last else 0
+        # A split head, or a pipeline's last stage, gives all the logits at once.
+        logits = traced.loss.all_logits if layout.tp * layout.pp > 1 else traced.loss.logits
+        in_loss = work.rows * traced.in_loss + logits(work.rows * work.seq_len)
+        at_loss = kept + in_loss if stage.is_last else 0
         at_top, at_bottom = in_layer + kept, in_layer + kept // max(1, stage.layers)
 
         buffers = self._buffers(work)

@@ -60,7 +60,7 @@ class Shortcut:
         self._starts.setdefault(layer, (len(self._recorder.moments), self._recorder.now()))
 
     def _names_in(self, layer: nn.Module) -> list[str]:
-        return [self._names[id(param)] for param in layer.parameters()]
+        return [self._names[id(param)] for param in layer.parameters() if param.requires_grad]
 
 
 def _longest_run(model: nn.Module) -> list[nn.Module]:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from slimstep.cli.common import machine
@@ -12,9 +12,10 @@ from slimstep.cli.common.errors import CommandError, is_installed
 from slimstep.cli.common.layout import RADIUS_OPTIMIZERS
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import SWITCHES, Settings
-from slimstep.cli.plan import cluster_floor, cluster_report, report, savings
+from slimstep.cli.plan import cluster_floor, cluster_report, lora, report, savings
 from slimstep.cli.plan.cluster import Cluster, Planner
 from slimstep.cli.plan.prediction import Prediction, Predictor, Setup
+from slimstep.cli.plan.remedy import remedy
 
 # Python with torch and transformers loaded, or a CUDA context.
 RUNTIME_BYTES = 1_000_000_000
@@ -136,9 +137,12 @@ def _require_combinable(args: argparse.Namespace) -> None:
         raise CommandError(f"{'--radius' if args.radius else '--node-size'} needs --devices")
     if args.devices and args.ddp:
         raise CommandError("leave --ddp out: with --devices, it is the layout that has only dp")
-    if args.devices and (args.int8_weights or args.step_in_backward):
-        flag = "--int8-weights" if args.int8_weights else "--step-in-backward"
-        raise CommandError(f"{flag} works in one process only, and not with --devices")
+    if args.devices and args.int8_weights:
+        raise CommandError("--int8-weights works in one process only, and not with --devices")
+    if args.devices and args.step_in_backward:
+        raise CommandError("--step-in-backward is predicted for one device, and not with --devices")
+    if args.no_hold_gradients and not args.step_in_backward:
+        raise CommandError("--no-hold-gradients needs --step-in-backward")
     others = [name for name in args.optimizer or () if name not in RADIUS_OPTIMIZERS]
     if args.radius and others:
         raise CommandError(f"--radius works with {' or '.join(RADIUS_OPTIMIZERS)}, not {others[0]}")
@@ -180,8 +184,13 @@ def _on_one_device(args: argparse.Namespace, model: Any, setups: list[Setup]) ->
         "memory_bytes": args.memory,
         "runtime_bytes": RUNTIME_BYTES,
         "predictions": [_row(*entry, args) for entry in predictions.items()],
+        "lora": _lora_row(model, setups[0], args),
         "fits": args.memory and _fits(predictor, setups, model, args),
+        "remedy": None,
     }
+    if args.memory and not result["fits"]:
+        smallest = min(predictions, key=lambda setup: predictions[setup].peak(args.batch))
+        result["remedy"] = _remedy(predictor, smallest, model, args)
     return Outcome(result, report.describe(result, setups[0]))
 
 
@@ -199,23 +208,49 @@ def _row(setup: Setup, prediction: Prediction, args: argparse.Namespace) -> dict
     return {
         **asdict(setup),
         "weights_bytes": prediction.weights,
+        "embeddings_bytes": prediction.embeddings,
         "gradients_bytes": prediction.gradients,
         "state_bytes": prediction.state,
         "activations_bytes": prediction.activations_per_sequence * args.batch,
+        "logits_bytes": prediction.loss.logits(args.batch * args.seq_len),
         "scratch_bytes": prediction.scratch,
         "peak_bytes": prediction.peak(args.batch),
         "largest_batch": args.memory and prediction.largest_batch(args.memory - RUNTIME_BYTES),
     }
 
 
+def _lora_row(model: Any, like: Setup, args: argparse.Namespace) -> dict[str, Any] | None:
+    adapted = lora.with_adapters(model)
+    if not any(param.requires_grad for param in adapted.parameters()):
+        return None
+    setup = replace(
+        like, optimizer="adamw", rank=None, step_in_backward=False, no_hold_gradients=False
+    )
+    row = _row(setup, Predictor(adapted, args.seq_len).predict(setup), args)
+    return row | {"optimizer": "lora", "rank": lora.RANK}
+
+
+def _unavailable_savings(model: Any, args: argparse.Namespace) -> list[str]:
+    without = ["step_in_backward", "int8_weights"] if args.ddp else []
+    return without + ["checkpoint_activations"] * (not model.supports_gradient_checkpointing)
+
+
+def _remedy(predictor: Predictor, setup: Setup, model: Any, args: argparse.Namespace) -> str:
+    def predictor_in(dtype: str) -> Predictor:
+        if dtype == args.dtype:
+            return predictor
+        return Predictor(outline(args.model, args.seq_len, machine.DTYPES[dtype]), args.seq_len)
+
+    settings = Settings(dtype=args.dtype, batch=args.batch, seq_len=args.seq_len)
+    without = _unavailable_savings(model, args)
+    return remedy(setup, settings, predictor_in, args.memory - RUNTIME_BYTES, without)
+
+
 def _fits(
     predictor: Predictor, setups: list[Setup], model: Any, args: argparse.Namespace
 ) -> list[dict[str, Any]]:
     """Each optimizer's mildest set-up that fits, the least drastic first."""
-    without = ["step_in_backward", "int8_weights"] if args.ddp else []
-    if not model.supports_gradient_checkpointing:
-        without.append("checkpoint_activations")
-    memory = args.memory - RUNTIME_BYTES
+    without, memory = _unavailable_savings(model, args), args.memory - RUNTIME_BYTES
     found = [savings.mildest_fit(predictor, setup, args.batch, memory, without) for setup in setups]
     return [
         _row(setup, predictor.predict(setup), args)

@@ -6,7 +6,7 @@ from slimstep.cli.common.formatting import format_bytes, format_table
 from slimstep.cli.plan import savings
 from slimstep.cli.plan.prediction import Setup
 
-_PARTS = ("weights", "gradients", "state", "activations", "scratch", "peak")
+_PARTS = ("weights", "embeddings", "gradients", "state", "activations", "logits", "scratch", "peak")
 
 
 def describe(result: dict[str, Any], setup: Setup) -> str:
@@ -25,6 +25,7 @@ def _heading(result: dict[str, Any], setup: Setup) -> str:
         f"parameters, batches of {result['batch']} x {result['seq_len']} tokens",
         flags and f"With {' '.join(flags)}",
         "The parts are not all held at once, so the peak is below their sum.",
+        "The weights include the embeddings and the head. lora is peft's, on all linear layers.",
         not result["activations_traced"]
         and "This model cannot be traced: its activations are a rough guess, from a LLaMA's.",
     ]
@@ -40,7 +41,7 @@ def _table(result: dict[str, Any]) -> str:
             *(format_bytes(row[f"{part}_bytes"]) for part in _PARTS),
             str(row["largest_batch"] or "none"),
         ][: len(header)]
-        for row in result["predictions"]
+        for row in filter(None, [*result["predictions"], result["lora"]])
     ]
     return format_table([header, *rows])
 
@@ -67,10 +68,7 @@ def _advice(result: dict[str, Any]) -> str:
     whole, runtime = format_bytes(result["memory_bytes"]), format_bytes(result["runtime_bytes"])
     memory = f"{whole}, less {runtime} for torch"
     if not result["fits"]:
-        levers = ["--dtype bf16"] * (result["dtype"] == "fp32")
-        levers += ["a smaller --batch"] * (result["batch"] > 1)
-        levers += ["a shorter --seq-len", "a smaller model", "several --devices"]
-        return f"Nothing fits in {memory}. Try {' or '.join(levers)}."
+        return f"Nothing fits in {memory}: {result['remedy']}."
     lines = [f"What fits in {memory}, the least drastic first:"]
     for row in result["fits"]:
         lines.append(

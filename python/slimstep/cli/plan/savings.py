@@ -9,23 +9,31 @@ from slimstep.cli.common.models import checkpointing_method
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.plan.prediction import Predictor, Setup
 
-# The mildest first: it costs nothing, the next costs time, and the last changes the result.
-SAVINGS = ("step_in_backward", "checkpoint_activations", "int8_weights")
+# The mildest first: it costs nothing, the next costs time, and the others change the result.
+SAVINGS = ("step_in_backward", "checkpoint_activations", "no_hold_gradients", "int8_weights")
 
 
 def mildest_fit(
     predictor: Predictor, setup: Setup, batch: int, memory: int, without: Collection[str] = ()
 ) -> Setup | None:
     """`setup` with the least drastic savings that make it fit, if any do."""
+    fitting = (it for it in variants(setup, without) if predictor.predict(it).peak(batch) <= memory)
+    return next(fitting, None)
+
+
+def variants(setup: Setup, without: Collection[str] = ()) -> list[Setup]:
+    """`setup` with each set of savings, the mildest first."""
     candidates = [setup]
     for name in SAVINGS:
         if name not in without and not getattr(setup, name):
             added: dict[str, Any] = {name: True}
             candidates += [replace(it, **added) for it in candidates]
-    for candidate in candidates:
-        if predictor.predict(candidate).peak(batch) <= memory:
-            return candidate
-    return None
+    return [
+        it
+        for it in candidates
+        if it.no_hold_gradients == setup.no_hold_gradients
+        or (it.step_in_backward and it.accumulate > 1)
+    ]
 
 
 def severity(setup: Setup) -> list[bool]:
@@ -46,5 +54,7 @@ def code(setup: Setup, is_fine_tuning: bool) -> list[str]:
         lines.append(f'model.{checkpointing_method()}({{"use_reentrant": False}})')
     lines.append(f"opt = {OPTIMIZERS[setup.optimizer].code(setup.rank, is_fine_tuning)}")
     if setup.step_in_backward:
-        lines.append(f"opt.step_in_backward({setup.accumulate if setup.accumulate > 1 else ''})")
+        given = [str(setup.accumulate)] * (setup.accumulate > 1)
+        given += ["hold_gradients=False"] * setup.no_hold_gradients
+        lines.append(f"opt.step_in_backward({', '.join(given)})")
     return lines

@@ -129,7 +129,7 @@ def _checkpoint_to_resume(args: argparse.Namespace) -> Checkpoint | None:
 def _settings(args: argparse.Namespace, resumed: Checkpoint | None, spread: RankLayout) -> Settings:
     given = given_flags(args, asdict(Settings()))
     settings = resumed.settings.resumed_with(given) if resumed else Settings(**given)
-    if spread.size > 1 and not args.step_in_backward:
+    if not (spread.can_step_in_backward or args.step_in_backward or settings.no_hold_gradients):
         # A saved one only spared memory, and no flag turns it off.
         settings = replace(settings, step_in_backward=False)
     if settings.radius is None and {"radius_start", "radius_interval"} & given.keys():

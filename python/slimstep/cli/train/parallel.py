@@ -15,13 +15,14 @@ from slimstep import _C
 from slimstep._optim.grouping import ROLE_KEY
 from slimstep.cli.common import cpu_linear, ranks
 from slimstep.cli.common.layout import RankLayout
+from slimstep.cli.common.loss import cross_entropy, returning_loss
 from slimstep.cli.common.models import MODELS, first_weights, from_config
 from slimstep.cli.common.optimizers import Recipe
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.train import cutting
 from slimstep.cli.train.pretrained import Pretrained
 from slimstep.cli.train.text import Corpus
-from slimstep.cli.train.training import Training, cross_entropy
+from slimstep.cli.train.training import Training
 
 # The target that cross_entropy leaves out.
 _IGNORED = -100
@@ -71,12 +72,11 @@ class _Parallel(Training):
         return self._total(total) / windows[:, 1:].numel()
 
     def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        losses = [
-            cross_entropy(self.model(input_ids=rows, use_cache=False).logits, wanted, "sum")
-            for rows, wanted in zip(
-                torch.split(inputs, self._rows), torch.split(targets, self._rows), strict=True
-            )
-        ]
+        losses = []
+        parts = (torch.split(it, self._rows) for it in (inputs, targets))
+        for rows, wanted in zip(*parts, strict=True):
+            with returning_loss(self.model, wanted, "sum"):
+                losses.append(self.model(input_ids=rows, use_cache=False))
         return torch.stack(losses).sum()
 
 
@@ -137,7 +137,7 @@ class _Sharded(_Parallel):
     def _pass(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         # Only the replicas' sum waits. To put off the shards' too would keep whole gradients.
         if self.layout.dp > 1:
-            self.model.set_requires_all_reduce(is_last)
+            self.model.set_requires_all_reduce(is_last or self.settings.step_in_backward)
         return contextlib.nullcontext()
 
     def load_whole(self, weights: dict[str, Tensor], optimizer: dict[str, Any]) -> None:

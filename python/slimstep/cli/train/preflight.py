@@ -1,8 +1,7 @@
 """Stops a training run that cannot fit, before it has allocated anything."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from slimstep.cli.common.configs import outline, outline_of
 from slimstep.cli.common.errors import CommandError
@@ -13,6 +12,7 @@ from slimstep.cli.common.models import MODELS
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.plan import savings
 from slimstep.cli.plan.prediction import Predictor, Setup
+from slimstep.cli.plan.remedy import remedy
 from slimstep.cli.train.pretrained import Pretrained
 
 # A prediction can be this far out, so only a larger excess is a reason to refuse.
@@ -29,7 +29,7 @@ def require_fit(
     """`free` is what one rank can have."""
     if free is None or (source is None and upper_bound(settings) <= free):
         return
-    predictor_in = partial(_predictor, settings, source, on_cpu)
+    predictor_in = cache(partial(_predictor, settings, source, on_cpu))
     predictor = predictor_in(settings.dtype)
     setup = replace(_setup(settings), ddp=layout.size > 1 and layout.shards == 1)
     # For several ranks a lower bound, as if a copy's ranks shared all of its memory evenly.
@@ -45,10 +45,10 @@ def require_fit(
         note(f"warning: {shortage}; it may run out of memory")
         return
     if layout.size > 1:
-        remedy = _remedy_for_ranks(settings, layout)
+        advice = _remedy_for_ranks(settings, layout)
     else:
-        remedy = _remedy(settings, predictor, predictor_in, int(free * (1 - _TOLERANCE)))
-    raise CommandError(f"{shortage}: {remedy} (--no-memory-check starts it anyway)")
+        advice = remedy(setup, settings, predictor_in, int(free * (1 - _TOLERANCE)))
+    raise CommandError(f"{shortage}: {advice} (--no-memory-check starts it anyway)")
 
 
 def _remedy_for_ranks(settings: Settings, layout: RankLayout) -> str:
@@ -83,35 +83,3 @@ def _setup(settings: Settings) -> Setup:
     chosen = {name: getattr(settings, name) for name in savings.SAVINGS}
     accumulate = 2 if settings.adaptive_batch else settings.accumulate  # More take no more memory.
     return Setup(settings.optimizer, settings.rank, accumulate, **chosen)
-
-
-def _remedy(
-    settings: Settings, predictor: Predictor, predictor_in: Callable[[str], Predictor], free: int
-) -> str:
-    """The flags to add. It keeps the type, the optimizer and the batch for as long as it can."""
-    setup = _setup(settings)
-    changes: list[str] = []
-    given = savings.flags(setup)
-
-    def attempt(batch: int) -> str | None:
-        found = savings.mildest_fit(predictor, setup, batch, free)
-        if found is None:
-            return None
-        added = [flag for flag in savings.flags(found) if flag not in given]
-        if batch < settings.batch:
-            added.append(f"--batch {predictor.predict(found).largest_batch(free)}")
-        return f"it would fit with {' '.join(changes + added)}"
-
-    remedy = attempt(settings.batch)
-    if not remedy and settings.dtype == "fp32":
-        predictor = predictor_in("bf16")
-        changes.append("--dtype bf16")
-        remedy = attempt(settings.batch)
-    remedy = remedy or attempt(1)
-    if not remedy and (setup.optimizer, setup.accumulate) != ("slim", 1):
-        changes += ["--optimizer slim"] * (setup.optimizer != "slim")
-        one_pass = "no --adaptive-batch" if settings.adaptive_batch else "--accumulate 1"
-        changes += [one_pass] * (setup.accumulate > 1)
-        setup = replace(setup, optimizer="slim", rank=None, accumulate=1)
-        remedy = attempt(settings.batch) or attempt(1)
-    return remedy or "it takes a smaller --model or a shorter --seq-len"

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from slimstep._optim.grouping import ROLE_KEY, groups_by_role
 from slimstep._optim.roles import EMBEDDINGS, EXPERTS, MATRICES, VECTORS
 from slimstep.cli.common.layout import ONE_RANK, RankLayout
+from slimstep.cli.common.loss import returning_loss
 from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, build_model, checkpointing_method
 from slimstep.cli.common.optimizers import Recipe
@@ -33,14 +34,6 @@ def lr_factor(step: int, steps: int) -> float:
         return (step + 1) / warm_up
     progress = (step + 1 - warm_up) / (steps - warm_up)
     return _FINAL_LR_FACTOR + (1 - _FINAL_LR_FACTOR) * (1 + math.cos(math.pi * progress)) / 2
-
-
-def cross_entropy(
-    logits: torch.Tensor, targets: torch.Tensor, reduction: str = "mean"
-) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), reduction=reduction
-    )
 
 
 class Training:
@@ -99,8 +92,10 @@ class Training:
 
     def _prepare(self) -> None:
         """Sets up what needs both the model and the optimizer."""
-        if self.settings.step_in_backward:
-            self.optimizer.step_in_backward(self.settings.accumulate)
+        settings = self.settings
+        if settings.step_in_backward:
+            holds = not settings.no_hold_gradients
+            self.optimizer.step_in_backward(settings.accumulate, hold_gradients=holds)
 
     def sort_as_saved(self, saved_roles: dict[str, str]) -> None:
         """Gives the optimizer's parameters the roles that they had, by name, in a saved run."""
@@ -185,5 +180,6 @@ class Training:
 
     def _loss(self, windows: torch.Tensor) -> torch.Tensor:
         windows = windows.to(self.device)
-        logits = self._wrapped(input_ids=windows[:, :-1], use_cache=False).logits
-        return cross_entropy(logits, windows[:, 1:])
+        with returning_loss(self.model, windows[:, 1:]):
+            loss: torch.Tensor = self._wrapped(input_ids=windows[:, :-1], use_cache=False)
+        return loss

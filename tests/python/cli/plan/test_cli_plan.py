@@ -3,15 +3,19 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import slimstep
+from helpers import allocated_peak
 from slimstep._free_memory import free_bytes
+from slimstep.cli.common import loss
 from slimstep.cli.common.configs import outline
 from slimstep.cli.common.errors import CommandError
+from slimstep.cli.common.machine import DTYPES
 from slimstep.cli.common.models import MODELS, from_config
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
@@ -46,23 +50,18 @@ def write_config(model_type, **values):
     Path("config.json").write_text(json.dumps({"model_type": model_type, **values}))
 
 
-def two_adamw_steps(batch, seq_len):
-    model = from_config(transformers.AutoConfig.from_pretrained("."), torch.float32).train()
+def model_of_config(dtype=torch.float32):
+    return from_config(transformers.AutoConfig.from_pretrained("."), dtype).train()
+
+
+def two_adamw_steps(batch, seq_len, make=model_of_config):
+    model, tokens = make(), torch.zeros(batch, seq_len, dtype=torch.long)
     optimizer = slimstep.AdamW(model)
     for _ in range(2):
-        activations._loss(model, torch.zeros(batch, seq_len, dtype=torch.long)).backward()
+        with loss.returning_loss(model, tokens):
+            model(input_ids=tokens).backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-def allocated_peak(action):
-    """The most that torch's CPU allocator has out, of what it hands out during `action`."""
-    cpu = torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
-        action()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +71,7 @@ def allocated_peak(action):
         {"optimizer": "galore", "accumulate": 2},
         {"optimizer": "apollo", "step_in_backward": True, "checkpoint_activations": True},
         {"optimizer": "apollo-mini", "step_in_backward": True, "int8_weights": True},
+        {"optimizer": "slim", "accumulate": 2, "step_in_backward": True, "no_hold_gradients": True},
     ],
     ids=lambda chosen: "-".join(map(str, chosen.values())),
 )
@@ -100,6 +100,30 @@ def test_other_architectures_are_predicted_from_their_config(plan, model_type, e
     assert result["predictions"][0]["peak_bytes"] == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_large_vocabulary_costs_a_chunk_of_logits(plan, monkeypatch, dtype):
+    monkeypatch.setattr(loss, "MOST_LOGITS", 100 * 8192)
+    write_config("qwen2", **TINY | {"vocab_size": 8192, "num_hidden_layers": 1}, use_cache=False)
+
+    (row,) = plan(f"--model . --batch 6 --optimizer adamw --dtype {dtype}")["predictions"]
+    real = allocated_peak(lambda: two_adamw_steps(6, 64, partial(model_of_config, DTYPES[dtype])))
+    assert row["peak_bytes"] == pytest.approx(real, rel=0.1)
+    assert row["logits_bytes"] in (4 * 100 * 8192, 12 * 100 * 8192)
+    assert row["embeddings_bytes"] == 2 * 8192 * 64 * DTYPES[dtype].itemsize
+
+
+def test_the_lora_row_is_what_peft_allocates(plan):
+    peft = pytest.importorskip("peft")
+    write_config("llama", **TINY, use_cache=False)
+
+    def with_lora():
+        config = peft.LoraConfig(r=16, target_modules="all-linear")
+        return peft.get_peft_model(model_of_config(), config).base_model.model
+
+    real = allocated_peak(lambda: two_adamw_steps(3, 64, with_lora))
+    assert plan("--model . --batch 3")["lora"]["peak_bytes"] == pytest.approx(real, rel=0.05)
+
+
 def test_on_a_cpu_attention_with_dropout_stores_its_scores():
     write_config("gpt2", **TINY, use_cache=False)
 
@@ -121,7 +145,7 @@ def test_skipping_identical_layers_does_not_change_the_answer(plan, monkeypatch,
 def test_a_model_that_cannot_be_traced_gets_a_formula_and_says_so(plan, command, monkeypatch):
     flags = "--model llama-60m --optimizer adamw"
     traced = plan(flags)["predictions"][0]["activations_bytes"]
-    monkeypatch.setattr(activations, "_loss", lambda model, tokens: tokens.sum().item())
+    monkeypatch.setattr(activations, "_trace", None)
     assert "rough guess" in command(f"plan {flags}")[1]
     assert plan(flags)["predictions"][0]["activations_bytes"] == pytest.approx(traced, rel=0.1)
 
@@ -163,6 +187,22 @@ def test_the_summary_says_that_it_predicts_and_when_nothing_fits(command):
 
 
 @pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--seq-len 16 --memory 1100MB", "smaller --model"),
+        ("--seq-len 16 --memory 1150MB", "--dtype bf16"),
+        ("--seq-len 8192 --memory 1300MB --dtype bf16", "--seq-len"),
+    ],
+)
+def test_where_nothing_fits_it_names_a_change_that_helps(plan, flags, advice):
+    flags = f"--model llama-60m --batch 1 --optimizer slim {flags}"
+    remedy = plan(flags)["remedy"]
+    assert advice in remedy and ("--seq-len" in remedy) == ("8192" in flags)
+    if remedy.startswith("it would fit with"):
+        assert plan(flags + remedy.removeprefix("it would fit with"))["fits"][0]["flags"]
+
+
+@pytest.mark.parametrize(
     ("flags", "config", "cause"),
     [
         ("--model llama-8b", None, "llama-7b"),
@@ -175,6 +215,7 @@ def test_the_summary_says_that_it_predicts_and_when_nothing_fits(command):
         ("--model small --memory 24", None, "24GB"),
         ("--model small --memory 0GB", None, "24GB"),
         ("--model small --ddp --step-in-backward", None, "--ddp"),
+        ("--model small --no-hold-gradients", None, "--step-in-backward"),
         ("--model small --optimizer adamw --rank 4", None, "--rank 4"),
     ],
 )

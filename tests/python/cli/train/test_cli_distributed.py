@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,17 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from source_models import save_sources
 
 from slimstep._optim import roles
 from slimstep.cli import main
-from slimstep.cli.common import launch
-from slimstep.cli.common.errors import CommandError
-from slimstep.cli.common.layout import RankLayout, choose
 from slimstep.cli.common.models import MODELS, build_model, first_weights
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.cli.common.settings import Settings
 from slimstep.cli.train import main as train
-from slimstep.cli.train import preflight
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("rich")
@@ -38,6 +34,7 @@ RUNS = {
     "slim": f"{QUICK} --optimizer slim --max-grad-norm 0.5",
     "apollo": f"{QUICK} --optimizer apollo --accumulate 2",
     "galore": f"{QUICK} --optimizer galore --rank 8 --checkpoint-activations",
+    "no_hold": f"{QUICK} --optimizer slim --accumulate 2 --step-in-backward --no-hold-gradients",
     "8bit": f"{QUICK} --optimizer adamw-8bit",
     "bf16": f"{QUICK} --dtype bf16",
     "gpt2": f"{QUICK} --model gpt2-source --lr 0.01",
@@ -59,11 +56,13 @@ TWO = [
     ("galore", "--fsdp 2"),
     ("galore", "--tp 2"),
     ("galore", "--pp 2"),
+    ("no_hold", "--fsdp 2"),
 ]
 EIGHT = [
     ("apollo", "--fsdp 2 --tp 2 --pp 2"),
     ("apollo", "--fsdp 2 --tp 2"),
     ("apollo", "--tp 2 --pp 2"),
+    ("no_hold", "--fsdp 2 --tp 2"),
 ]
 TUNED = [("gpt2", ""), ("gpt2", "--fsdp 2"), ("llama", "--pp 2"), ("tied", "--tp 2")]
 RESUMED = [*TWO[:4], ("8bit", "--fsdp 2"), ("bf16", "--fsdp 2"), ("dropout", "--pp 2")]
@@ -178,21 +177,6 @@ def assert_same_bits(name, reference):
     torch.testing.assert_close(weights(name), weights(reference), rtol=0, atol=0)
 
 
-def save_source(folder, model_type, **values):
-    from tokenizers import Tokenizer, models
-
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 16}
-    config = transformers.AutoConfig.for_model(
-        model_type, bos_token_id=0, eos_token_id=0, **sizes, **values
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    vocabulary = {token: index for index, token in enumerate(["<end>", "<unk>", *" 0123456789"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>"
-    ).save_pretrained(folder)
-
-
 @pytest.fixture(scope="module", autouse=True)
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -201,13 +185,7 @@ def folder(tmp_path_factory):
         text = " ".join(str(number**2) for number in range(2000))
         Path("text.txt").write_text(text)
         Path("valid.txt").write_text(text[500:620])
-        torch.manual_seed(0)
-        save_source("gpt2-source", "gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-        save_source("unused-source", "gpt2", add_cross_attention=True)
-        llama = {"intermediate_size": 64, "num_key_value_heads": 2}
-        save_source("llama-source", "llama", **llama)
-        save_source("tied-source", "llama", **llama, tie_word_embeddings=True)
-        save_source("dropout-source", "llama", **llama, attention_dropout=0.5)
+        save_sources()
         yield
 
 
@@ -426,11 +404,11 @@ def test_damaged_shards_are_named(two_ranks, refusal):
     shutil.copytree("apollo_fsdp2_stopped", "damaged")
     shards = Path("damaged", saved("damaged")["shards"])
     os.truncate(shards / "__1_0.distcp", 1000)
-    assert f"cannot resume from {shards}: __1_0" in refusal("--resume damaged")
+    assert f"cannot resume from {shards}: __1_0" in refusal("--resume", "damaged")
     os.truncate(shards / ".metadata", 1000)
-    assert "its index is damaged" in refusal("--resume damaged")
+    assert "its index is damaged" in refusal("--resume", "damaged")
     shutil.rmtree(shards)
-    assert f"{shards}, which is missing" in refusal("--resume damaged")
+    assert f"{shards}, which is missing" in refusal("--resume", "damaged")
 
 
 def test_radius_sends_its_share_and_counts_on_after_a_resume(two_ranks):
@@ -485,83 +463,3 @@ def test_torchrun_shows_a_refusal_once():
     _, err = finish(process)
     assert process.returncode != 0
     assert err.count("--batch 3 does not divide") == 1, err
-
-
-@pytest.fixture
-def refusal(capsys, monkeypatch):
-    """The one line from rank 0 of `size`. It has no one to join, so it must stop before that."""
-
-    def refusal(flags, size=None):
-        if size:
-            place = launch.Launch(by_torchrun=True, size=size, local_size=size)
-            monkeypatch.setattr(launch, "current", lambda: place)
-        capsys.readouterr()
-        try:
-            status = main(["train", *shlex.split(flags)])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        assert (status != 0, out, len(err.splitlines())) == (True, "", 1), err
-        return err
-
-    return refusal
-
-
-@pytest.mark.parametrize(
-    ("size", "flags", "cause"),
-    [
-        (4, "--fsdp 3", "--fsdp 3 takes 3 ranks, and torchrun started 4"),
-        (4, "--dp 1 --tp 2", "--dp 1 --tp 2 takes 2 ranks, and torchrun started 4"),
-        (1, "--pp 2", "--pp 2 takes 2 ranks, and torchrun started 1"),
-        (2, "--tp 0", "--tp: '0'"),
-        (3, "--tp 3", "--tp 3 does not divide the 4 attention heads of small"),
-        (2, "--tp 2 --model llama-1b", "the 5461 feed-forward units of llama-1b"),
-        (4, "--tp 4 --model llama-source", "the 2 key-value heads"),
-        (3, "--pp 3", "--pp 3 does not divide the 2 layers"),
-        (6, "--fsdp 2", "--batch 16 does not divide among the 6 ranks of --dp 3 --fsdp 2"),
-        (4, "--pp 2 --batch 2", "--pp 2 needs 2 micro-batches"),
-        (2, "--tp 2 --model gpt2-source", "is a gpt2 model: use --fsdp"),
-        (2, "--pp 2 --model gpt2-source", "--pp 2 can split only a LLaMA"),
-        (2, "--pp 2 --model tied-source", "the head that is tied"),
-        (2, "--int8-weights", "--int8-weights works in one process only, and not with --dp 2"),
-        (2, "--fsdp 2 --step-in-backward", "--step-in-backward works in one process only"),
-        (1, "--radius --optimizer adamw --step-in-backward", "and not with --radius"),
-        (2, "--radius", "give --optimizer adamw or adamw-8bit, not apollo-mini"),
-        (4, "--radius --optimizer adamw --fsdp 2", "--dp alone, and not with --fsdp 2"),
-        (2, "--radius 0", "'0' is not a number above 0"),
-        (2, "--radius 40", "'40' is not a number above 0 and at most 1"),
-        (2, "--radius-interval 5", "need --radius"),
-        (2, "--device cuda:0", "would put 2 ranks on one GPU"),
-        (
-            None,
-            "--tp 2 --pp 2 --text 'a b'",
-            "-node 4 -m slimstep train --tp 2 --pp 2 --text 'a b'",
-        ),
-        (None, "--radius", "torchrun --nproc-per-node 2 -m slimstep train --radius"),
-    ],
-)
-def test_a_layout_that_cannot_work_is_named(refusal, size, flags, cause):
-    assert cause in refusal(f"{flags} --out refused", size)
-    assert not Path("refused").exists()
-
-
-def test_dp_takes_the_ranks_that_are_left_and_a_resumed_run_keeps_its_layout():
-    assert choose({"fsdp": 2, "tp": 2}, 8) == RankLayout(dp=2, fsdp=2, tp=2)
-    assert choose({}, 4, RankLayout(fsdp=4)) == RankLayout(fsdp=4)
-    assert choose({}, 2, RankLayout(fsdp=4)) == RankLayout(dp=2)
-
-
-def test_each_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
-    monkeypatch.setattr(train.machine, "available_device", torch.device)
-    place = launch.Launch(True, rank=11, size=16, local_rank=3, local_size=8)
-    assert train.machine.own_device("cuda", place) == torch.device("cuda:3")
-
-
-def test_the_memory_check_counts_one_ranks_share():
-    settings, free = Settings("adamw", "llama-1b", batch=8), 6 * 10**9
-    for layout in (RankLayout(fsdp=8), RankLayout(fsdp=2, pp=4)):
-        preflight.require_fit(settings, free, layout=layout)
-    with pytest.raises(CommandError, match="each rank needs at least .*--fsdp in place of --dp"):
-        preflight.require_fit(settings, free, layout=RankLayout(dp=8))
-    with pytest.raises(CommandError, match="each rank needs at least"):
-        preflight.require_fit(settings, free, layout=RankLayout(fsdp=2))

@@ -251,8 +251,6 @@ def test_what_cannot_work_is_refused_before_anything_changes(mesh):
     with pytest.raises(ValueError, match="sharded along dimension 2"):
         run_sharded(opt, 1)
     assert_identical([whole(p) for p in params_of(opt)], starts)
-    with pytest.raises(RuntimeError, match="cannot take sharded parameters"):
-        opt.step_in_backward()
     partial = nn.Parameter(DTensor.from_local(torch.ones(4, 4), mesh, [Partial()]))
     with pytest.raises(ValueError, match="one block"):
         optimizer("adamw", [partial])

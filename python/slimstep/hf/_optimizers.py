@@ -1,4 +1,4 @@
-"""slimstep's optimizers under transformers' `Trainer`, from the `TrainingArguments` you have."""
+"""Builds an optimizer from `TrainingArguments`."""
 
 import ast
 import contextlib
@@ -10,11 +10,10 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from slimstep import _optimizers as ours
-from slimstep._int8 import Int8Weight
+from slimstep._native import _C
 from slimstep._optim import foreign_keys
 from slimstep._optim.base import Optimizer
-
-__all__ = ["create_optimizer", "optimizer_cls_and_kwargs"]
+from slimstep.hf import _int8_saving
 
 _LAYERWISE = "_layerwise"
 _OUTER_COMMA = re.compile(r",(?![^()\[\]]*[)\]])")
@@ -24,8 +23,7 @@ class _Choice(NamedTuple):
     cls: type[Optimizer]
     # What it is given: "targets" of the model, the "model", or Trainer's own "groups".
     takes: Literal["targets", "model", "groups"] = "targets"
-    # Whether it has Adam's betas and eps, and the options that Trainer would add.
-    is_adam: bool = True
+    # The options that Trainer would add.
     options: Mapping[str, Any] = {}
 
 
@@ -34,7 +32,7 @@ _PROJECTED = {
     "apollo_adamw": _Choice(ours.APOLLOAdamW),
     "galore_adamw": _Choice(ours.GaLoreAdamW),
     "galore_adamw_8bit": _Choice(ours.GaLoreAdamW8bit),
-    "galore_adafactor": _Choice(ours.GaLoreAdafactor, is_adam=False, options=_ADAFACTOR),
+    "galore_adafactor": _Choice(ours.GaLoreAdafactor, options=_ADAFACTOR),
 }
 _CHOICES = {
     **_PROJECTED,
@@ -48,25 +46,32 @@ _CHOICES = {
 }
 
 
-def create_optimizer(model: nn.Module, training_args: Any) -> Optimizer:
-    """For `Trainer(optimizers=(optimizer, None))`."""
-    name = _checked_name(training_args)
-    _refuse_int8_checkpoints(model, training_args)
-    choice, options = _CHOICES[name], _options(name, training_args)
-    if choice.takes == "targets":
-        options["target_modules"] = _targets(training_args)
-    optimizer = choice.cls(
-        _trainers_groups(model) if choice.takes == "groups" else model, **options
-    )
-    if name.startswith("paged_"):
+class _Request(NamedTuple):
+    choice: _Choice
+    options: dict[str, Any]
+    steps_in_backward: bool
+
+
+def create_optimizer(
+    model: nn.Module,
+    training_args: Any,
+    optimizer: type[Optimizer] | None = None,
+    in_backward: bool = False,
+    **options: Any,
+) -> Optimizer:
+    """For `Trainer(optimizers=(optimizer, None))`. See `optimizer_cls_and_kwargs`."""
+    choice, options, steps_in_backward = _request(training_args, optimizer, in_backward, options)
+    _int8_saving.check(model, training_args)
+    made = choice.cls(_trainers_groups(model) if choice.takes == "groups" else model, **options)
+    if optimizer is None and (name := _name(training_args)).startswith("paged_"):
         foreign_keys.warn_of_no_paging(f"optim={name!r}")
-    if name.endswith(_LAYERWISE):
+    if steps_in_backward:
         # Trainer calls clip_grad_norm_ after backward even if it only wants to log the norm.
-        max_norm = training_args.max_grad_norm or 0
-        steps = _accumulation(training_args)
-        handle = optimizer.step_in_backward(steps, max_norm if max_norm > 0 else math.inf)
+        max_norm = made.max_grad_norm or max(training_args.max_grad_norm or 0, 0) or math.inf
+        handle = made.step_in_backward(_accumulation(training_args), max_norm, not in_backward)
         handle._ends_window = _EndOfWindow()
-    return optimizer
+    _int8_saving.prepare(model, made)
+    return made
 
 
 class _EndOfWindow:
@@ -84,8 +89,18 @@ class _EndOfWindow:
         return is_last and was_inside
 
 
-def optimizer_cls_and_kwargs(training_args: Any) -> tuple[Any, dict[str, Any]]:
-    """For the `Trainer` argument of this name, which builds the optimizer once it has the model."""
+def optimizer_cls_and_kwargs(
+    training_args: Any,
+    optimizer: type[Optimizer] | None = None,
+    in_backward: bool = False,
+    **options: Any,
+) -> tuple[Any, dict[str, Any]]:
+    """For the `Trainer` argument of this name, which builds the optimizer once it has the model.
+
+    `optimizer` is any of slimstep's classes, and takes the place of `training_args.optim`. It gets
+    the arguments' rate and decay, and then `options`. With `in_backward`, it steps during backward
+    and holds no gradients.
+    """
     import transformers.trainer
 
     if not hasattr(transformers.trainer, "is_optimizer_factory"):
@@ -93,27 +108,47 @@ def optimizer_cls_and_kwargs(training_args: Any) -> tuple[Any, dict[str, Any]]:
             f"the Trainer of transformers {transformers.__version__} does not give the model to "
             "an optimizer's class. Upgrade transformers, or use slimstep.hf.create_optimizer"
         )
-    _options(_checked_name(training_args), training_args)
-    return _Factory, {"training_args": training_args}
+    _request(training_args, optimizer, in_backward, options)
+    given = {"training_args": training_args, "optimizer": optimizer, "in_backward": in_backward}
+    return _Factory, given | options
 
 
 class _Factory:
     """Trainer gives the model only to a class that is not itself an optimizer."""
 
-    def __call__(self, model: nn.Module, training_args: Any) -> Optimizer:
-        return create_optimizer(model, training_args)
+    def __call__(self, model: nn.Module, **keywords: Any) -> Optimizer:
+        return create_optimizer(model, **keywords)
 
 
-def _checked_name(args: Any) -> str:
-    name = str(getattr(args.optim, "value", args.optim))
-    if name not in _CHOICES:
+def _request(args: Any, cls: Any, in_backward: bool, given: dict[str, Any]) -> _Request:
+    if not isinstance(in_backward, bool):
+        raise TypeError(f"in_backward must be True or False, but it is {in_backward!r}")
+    name = _name(args)
+    if cls is None and name not in _CHOICES:
         raise ValueError(f"slimstep has no optim={name!r}; it has {', '.join(_CHOICES)}")
-    if name.endswith(_LAYERWISE) and (obstacle := _layerwise_obstacle(args)):
+    choice = _CHOICES[name] if cls is None else _choice_of(cls)
+    is_layerwise = cls is None and name.endswith(_LAYERWISE)
+    if (in_backward or is_layerwise) and (obstacle := _layerwise_obstacle(args)):
+        cause, remedy = f"optim={name!r}", f"use optim={name.removesuffix(_LAYERWISE)!r}"
+        if not is_layerwise:
+            cause, remedy = "in_backward=True", "leave in_backward out"
         raise ValueError(
-            f"optim={name!r} steps during backward, so it cannot work with {obstacle}, or use "
-            f"optim={name.removesuffix(_LAYERWISE)!r}"
+            f"{cause} steps during backward, so it cannot work with {obstacle}, or {remedy}"
         )
-    return name
+    return _Request(choice, _options(choice, args) | given, in_backward or is_layerwise)
+
+
+def _name(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
+
+
+def _choice_of(cls: Any) -> _Choice:
+    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+        raise TypeError(
+            f"optimizer must be one of slimstep's classes, such as slimstep.Slim, but it is {cls!r}"
+        )
+    takes: Any = "targets" if "rank" in _C.Core(cls._preset).defaults() else "model"
+    return _Choice(cls, takes, _ADAFACTOR if issubclass(cls, ours.GaLoreAdafactor) else {})
 
 
 def _accumulation(args: Any) -> int:
@@ -137,19 +172,13 @@ def _layerwise_obstacle(args: Any) -> str | None:
     return None
 
 
-def _refuse_int8_checkpoints(model: nn.Module, args: Any) -> None:
-    if args.save_strategy != "no" and any(isinstance(p, Int8Weight) for p in model.parameters()):
-        raise ValueError(
-            "Trainer cannot save int8 weights, and would fail at its first checkpoint. Set "
-            "save_strategy='no', and save model.state_dict() with torch.save in a callback"
-        )
-
-
-def _options(name: str, args: Any) -> dict[str, Any]:
+def _options(choice: _Choice, args: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    options |= _CHOICES[name].options
-    if _CHOICES[name].is_adam:
+    options |= choice.options
+    if "betas" in _C.Core(choice.cls._preset).defaults():
         options |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if choice.takes == "targets":
+        options["target_modules"] = _targets(args)
     for entry in filter(str.strip, _OUTER_COMMA.split(args.optim_args or "")):
         key, equals, text = map(str.strip, entry.partition("="))
         if not equals:
