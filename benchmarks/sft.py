@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("method", choices=METHODS)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--accumulate", type=int, default=4)
     return parser.parse_args()

@@ -47,8 +47,8 @@ void bind_backward_mode(py::class_<Core>& core) {
              self.engine.backward.set_accumulation_steps(steps);
            }))
       .def("is_in_backward", [](Core& self) { return self.engine.backward.is_in_backward(); })
-      .def("begin_backward", borrowing<const std::function<void()>&, bool>(
-                                 [](Core& self, Loan& loan, const auto& at_end, bool ends_window) {
+      .def("begin_backward", borrowing<const std::function<void()>&, std::optional<bool>>(
+                                 [](Core& self, Loan& loan, const auto& at_end, auto ends_window) {
                                    self.engine.backward.begin_backward(loan.params, at_end,
                                                                        ends_window);
                                  }))

@@ -142,9 +142,14 @@ std::vector<at::Tensor> stored_parts(const at::Tensor& weight) {
 
 at::Tensor times_weight(const at::Tensor& x, at::TensorList parts, bool transposed) {
   const at::Tensor& first = parts[0];
-  if (parts.size() == 1) return x.mm((transposed ? first.t() : first).to(x.scalar_type()));
+  const bool is_float = parts.size() == 1;
+  if (is_float && operand_type(x) == x.scalar_type()) {
+    return x.mm((transposed ? first.t() : first).to(x.scalar_type()));
+  }
   const at::Tensor operand = as_operand(x);
-  const Bands bands({first, parts[1], {parts[2], parts[3]}}, operand.scalar_type());
+  const Bands bands(
+      is_float ? Int8Matrix{first, {}, {}} : Int8Matrix{first, parts[1], {parts[2], parts[3]}},
+      operand.scalar_type());
   const at::Tensor product = transposed ? times_transpose(operand, bands, first.size(0))
                                         : times_bands(operand, bands, first.size(1));
   return product.to(x.scalar_type());

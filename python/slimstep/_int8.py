@@ -112,6 +112,13 @@ class Int8Weight(_Encoded):
         *rows, cols = tensor.shape
         return cls(_C.Int8Matrix.zeros(math.prod(rows), cols, device).parts(), dtype, tensor.shape)
 
+    def blank_on(self, device: torch.device) -> "Int8Weight":
+        """Zeros that round what is copied into them as this weight's kind does."""
+        blank = Int8Weight.like(self, device, self.dtype)
+        if hasattr(self.codes, _IS_COPY):
+            setattr(blank.codes, _IS_COPY, True)
+        return blank
+
     @property
     def parts(self) -> list[Tensor]:
         """The tensors that it is stored in. The next four are these, by name."""
@@ -294,6 +301,6 @@ def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if any(isinstance(leaf, _Encoded) for leaf in written):
         raise RuntimeError(
             f"{func} cannot change int8 weights in place. To train them, use one of slimstep's "
-            "optimizers. To average them (EMA), keep the average in floats, by calling "
-            f"slimstep.dequantize_weights on the copy. For anything else, {_DEQUANTIZE}."
+            "optimizers. To average them (EMA), keep the average in fp32, by calling "
+            f"slimstep.dequantize_weights(copy).float(). For anything else, {_DEQUANTIZE}."
         )

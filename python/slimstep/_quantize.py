@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from slimstep import _int8_export
 from slimstep import _torch_compat as compat
 from slimstep._int8 import Int8Weight, as_parameter
 from slimstep._native import _C
@@ -42,11 +43,13 @@ def quantize_weights(model: Model) -> Model:
         _remove_module_hooks(layer)
         layer.register_forward_pre_hook(_reconnect)
         layer.register_load_state_dict_pre_hook(_quantize_incoming)  # type: ignore[no-untyped-call]
+    _int8_export.install(model)
     return model
 
 
 def dequantize_weights(model: Model) -> Model:
     """Makes each int8 weight an ordinary parameter again, in place."""
+    _int8_export.remove(model)
     for layer in _int8_layers(model):
         _remove_module_hooks(layer)
     for param in [param for param in model.parameters() if isinstance(param, Int8Weight)]:
@@ -76,14 +79,14 @@ def _reconnect(layer: nn.Module, inputs: object) -> None:
 
 
 def _quantize_incoming(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """So that floats load to the nearest level even beside a gradient, and with `assign=True`."""
+    """So that floats load in the same way beside a gradient, and with `assign=True`."""
     for name, own in _int8_weights(layer).items():
         incoming = state.get(prefix + name)
         is_float = isinstance(incoming, Tensor) and not isinstance(incoming, Int8Weight)
         if is_float and state[prefix + name].shape == own.shape:
             floats = state[prefix + name].detach()
             device = floats.device if own.is_meta else own.device
-            state[prefix + name] = Int8Weight.like(own, device, own.dtype).copy_(floats)
+            state[prefix + name] = own.blank_on(device).copy_(floats)
 
 
 def _remove_module_hooks(layer: nn.Module) -> None:

@@ -68,6 +68,11 @@ def accumulation_hooks(param: Tensor) -> Hooks:
     return param._post_accumulate_grad_hooks or {}
 
 
+def is_transforming() -> bool:
+    """Inside `vmap` or another of torch.func's transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def gradient_hooks(param: Tensor) -> Hooks:
     """Those of `register_hook`."""
     return param._backward_hooks or {}

@@ -38,17 +38,16 @@ void refuse_whole_model_graph(Params all, const Delivery& delivery) {
   std::int64_t total = 0;
   std::int64_t largest = 0;
   for (const Param& param : all) {
-    const std::int64_t bytes =
-        param.is_trainable ? param.leaf.numel() * param.leaf.element_size() : 0;
+    const std::int64_t bytes = param.leaf.numel() * param.leaf.element_size();
     total += bytes;
     largest = std::max(largest, bytes);
   }
-  TORCH_CHECK(4 * delivery.bytes <= 3 * total || delivery.bytes <= 2 * largest,
-              "step_in_backward saves no memory under torch.compile(model), whose backward pass "
-              "returns ",
-              100 * delivery.bytes / total,
-              "% of the gradients at once. Compile each layer instead, as in `for layer in "
-              "model.layers: layer.compile()`, or leave step_in_backward out.");
+  TORCH_CHECK(
+      4 * delivery.bytes <= 3 * total || delivery.bytes <= 2 * largest,
+      "step_in_backward saves no memory where one compiled graph returns the gradients of ",
+      100 * delivery.bytes / total,
+      "% of the weights at once, as under torch.compile(model). Compile smaller parts, as in "
+      "`for layer in model.layers: layer.compile()`, or leave step_in_backward out.");
 }
 
 }  // namespace
@@ -124,7 +123,8 @@ void BackwardMode::check_marker(Params all) {
               "changed by one step that was not clipped.");
 }
 
-void BackwardMode::begin_backward(Params all, std::function<void()> at_end, bool ends_window) {
+void BackwardMode::begin_backward(Params all, std::function<void()> at_end,
+                                  std::optional<bool> ends_window) {
   refuse_reducers(all);
   max_grad_norm_of(all);
   const Delivery delivery = largest_delivery(all);
@@ -136,7 +136,7 @@ void BackwardMode::begin_backward(Params all, std::function<void()> at_end, bool
   const auto action = std::make_shared<std::function<void()>>(std::move(at_end));
   run_after_outermost_backward(action);
   pass_ = action;
-  is_last_pass_ = ends_window || micro_batches_ + 1 >= accumulation_steps_;
+  is_last_pass_ = ends_window.value_or(micro_batches_ + 1 >= accumulation_steps_);
   seen_.clear();
 }
 

@@ -31,8 +31,10 @@ class BackwardMode {
 
   [[nodiscard]] bool is_in_backward() const { return !pass_.expired(); }
 
-  /// Arranges for `at_end`, which must call `end_backward`, to run when this pass is over.
-  void begin_backward(Params all, std::function<void()> at_end, bool ends_window = false);
+  /// Arranges for `at_end`, which must call `end_backward`, to run when this pass is over. A
+  /// trainer that knows where its windows end says so, in place of the count.
+  void begin_backward(Params all, std::function<void()> at_end,
+                      std::optional<bool> ends_window = {});
   void take(Param& param);
 
   /// Whether a layer may form the parameter's R without G, and give it to `take_projection`.

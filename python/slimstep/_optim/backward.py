@@ -41,8 +41,8 @@ class BackwardHandle:
         self._places: dict[int, tuple[int, int, int]] = {}
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
-        # For a trainer that knows when a window ends early.
-        self._ends_window: Callable[[], bool] = lambda: False
+        # For a trainer that knows where its windows end.
+        self._ends_window: Callable[[], bool | None] = lambda: None
 
     @property
     def accumulation_steps(self) -> int:
@@ -170,7 +170,7 @@ class _MarkerGuard:
 # A model that is pickled whole names this hook.
 def _after_linear(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
     """Puts the output in a graph that forms R and no gradient, if nothing else wants that."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or compat.is_transforming():
         return None
     weight = compat.own_parameters(layer).get("weight")
     if weight is None or not weight.requires_grad or len(handles := _handles(weight)) != 1:

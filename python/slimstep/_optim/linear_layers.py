@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from slimstep import _torch_compat as compat
 Hook = Callable[..., Any]
 
 _known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# The `forward`s that compute a product, add a bias, and do nothing else.
+PLAIN_FORWARDS: set[Hook] = {nn.Linear.forward}
 
 
 def remember(model: nn.Module) -> None:
@@ -51,9 +55,12 @@ def _layers_of(weights: Collection[int]) -> Iterator[nn.Module]:
 
 def _is_plain(layer: nn.Module) -> bool:
     """A subclass or a wrapper with a `forward` of its own may compute anything."""
-    forward = type(layer).forward
-    is_conv1d = getattr(forward, "__qualname__", "") == "Conv1D.forward"
-    is_known = forward is nn.Linear.forward or (
+    forward = vars(layer).get("forward", type(layer).forward)
+    if isinstance(forward, partial) and forward.args == (layer,):
+        forward = forward.func
+    if not isinstance(forward, FunctionType):
+        return False
+    is_conv1d = forward.__qualname__ == "Conv1D.forward"
+    return forward in PLAIN_FORWARDS or (
         is_conv1d and forward.__module__.startswith("transformers.")
     )
-    return is_known and "forward" not in vars(layer)

@@ -4,12 +4,12 @@ The model's files get floats, which open anywhere. Quantizing those again would 
 codes, so the optimizer's file has the int8 form of the weights that it trains.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from slimstep import _int8_export
 from slimstep._int8 import Int8Weight
 
 _KEY = "int8_weights"
@@ -24,13 +24,8 @@ def check(model: nn.Module, args: Any) -> None:
 
 
 def prepare(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    from transformers import PreTrainedModel
-
-    if not _has_int8(model):
-        return
-    whole: Any = next((it for it in model.modules() if isinstance(it, PreTrainedModel)), None)
-    if whole is not None:
-        whole.save_pretrained = partial(_save_as_floats, whole)
+    if _has_int8(model):  # peft may have wrapped it since.
+        _int8_export.install(model)
     weights = _TrainedWeights(model)
     optimizer.register_state_dict_post_hook(weights.save)
     optimizer.register_load_state_dict_pre_hook(weights.take)
@@ -39,15 +34,6 @@ def prepare(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 def _has_int8(model: nn.Module) -> bool:
     return any(isinstance(param, Int8Weight) for param in model.parameters())
-
-
-# A model that is pickled whole names this function.
-def _save_as_floats(model: Any, *args: Any, state_dict: Any = None, **keywords: Any) -> Any:
-    floats = {
-        name: value.decoded().cpu() if isinstance(value, Int8Weight) else value
-        for name, value in (state_dict or model.state_dict()).items()
-    }
-    return type(model).save_pretrained(model, *args, state_dict=floats, **keywords)
 
 
 class _TrainedWeights:
@@ -59,8 +45,8 @@ class _TrainedWeights:
 
     def save(self, _: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         # accelerate loads the state before the first step, which must not copy a whole model.
-        if any(state_dict["state"].values()):
-            state_dict[_KEY] = {name: it.detach() for name, it in self._own().items()}
+        if any(state_dict["state"].values()) and (own := self._own()):
+            state_dict[_KEY] = {name: it.detach() for name, it in own.items()}
 
     def take(self, _: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         self._incoming = state_dict.pop(_KEY, {})

@@ -80,13 +80,13 @@ class _EndOfWindow:
     def __init__(self) -> None:
         self._was_inside = False
 
-    def __call__(self) -> bool:
+    def __call__(self) -> bool | None:
         from accelerate.state import GradientState  # type: ignore[import-untyped]
 
         # It is also true wherever no Trainer sets it.
         is_last = bool(GradientState().sync_gradients)
-        was_inside, self._was_inside = self._was_inside, self._was_inside or not is_last
-        return is_last and was_inside
+        self._was_inside |= not is_last
+        return is_last if self._was_inside else None
 
 
 def optimizer_cls_and_kwargs(
@@ -163,7 +163,9 @@ def _layerwise_obstacle(args: Any) -> str | None:
     if args.auto_find_batch_size:
         return "auto_find_batch_size, which starts again after weights have changed. Unset it"
     if args.world_size > 1 or args.deepspeed or args.fsdp:
-        return "DDP, FSDP or DeepSpeed, which average gradients later. Train in one process"
+        return (
+            "Trainer's DDP, FSDP or DeepSpeed, which average gradients later. Train in one process"
+        )
     # transformers has had both names.
     for prefix in ("activation", "gradient"):
         keywords = getattr(args, f"{prefix}_checkpointing_kwargs", None) or {}

@@ -29,7 +29,7 @@ def test_compiling_the_whole_model_raises_before_any_update():
     opt = METHODS["slim"](model)
     opt.step_in_backward()
     before = weights(opt)
-    with pytest.raises(RuntimeError, match=r"100% of the gradients.*layer\.compile\(\)"):
+    with pytest.raises(RuntimeError, match=r"100% of the weights.*layer\.compile\(\)"):
         compiled(model)(noise((16, 24), 0)).sum().backward()
     assert_identical(weights(opt), before)
 
@@ -58,3 +58,12 @@ def test_the_report_counts_what_a_compiled_part_returns_at_once():
     opt.step_in_backward()
     model[2:](compiled(model[:2])(noise((16, 24), 0))).sum().backward()
     assert opt.memory_report().gradient_bytes == 2 * LAYER_BYTES
+
+
+def test_a_compiled_layer_may_be_the_only_one_that_trains():
+    model = nn.Sequential(*(nn.Sequential(*make_layers()[:2]) for _ in range(3)))
+    model[:2].requires_grad_(False)
+    opt = METHODS["slim"](model)
+    opt.step_in_backward()
+    nn.Sequential(*map(compiled, model))(noise((16, 24), 0)).sum().backward()
+    assert len(opt.state) == 4

@@ -206,12 +206,12 @@ def test_damaged_or_newer_stored_weights_are_refused():
         restore(3, weight.codes, weight.ranges, torch.float32, False, False, "more")
 
 
-def test_an_export_opens_in_transformers_as_plain_floats(tmp_path):
+@pytest.mark.parametrize("before", [copy.deepcopy, slimstep.dequantize_weights])
+def test_an_export_opens_in_transformers_as_plain_floats(tmp_path, before):
     model = slimstep.quantize_weights(tiny_llama())
     expected = model(TOKENS).logits.detach()
-    with pytest.raises(RuntimeError, match="dequantize_weights"):
-        model.save_pretrained(tmp_path / "too early")
-    slimstep.dequantize_weights(model).save_pretrained(tmp_path)
+    before(model).save_pretrained(tmp_path)
+    assert all(path.is_file() for path in tmp_path.iterdir())
     opened = type(model).from_pretrained(tmp_path)
     assert b"slimstep" not in (tmp_path / "model.safetensors").read_bytes()
     torch.testing.assert_close(opened(TOKENS).logits, expected)
@@ -239,7 +239,8 @@ def test_sharding_raises(one_rank):
         slimstep.quantize_weights(fully_shard(make_model(), mesh=mesh))
 
 
-def test_an_average_follows_changes_below_one_level():
+@pytest.mark.parametrize("by_loading", [False, True])
+def test_an_average_follows_changes_below_one_level(by_loading):
     model = slimstep.quantize_weights(nn.Linear(256, 256, bias=False))
     ema = torch.optim.swa_utils.get_ema_avg_fn(0.999)
     average = torch.optim.swa_utils.AveragedModel(model, avg_fn=ema)
@@ -248,7 +249,11 @@ def test_an_average_follows_changes_below_one_level():
     with torch.no_grad():
         model.weight.copy_(start.flip(1))
     for _ in range(100):
-        average.update_parameters(model)
+        if by_loading:
+            mean = ema(average.module.weight.detach(), model.weight.detach(), None)
+            average.module.load_state_dict({"weight": mean})
+        else:
+            average.update_parameters(model)
     moved, way = average.module.weight - start, model.weight - start
     assert ((moved * way).sum() / way.square().sum()).item() == pytest.approx(1 - 0.999**100, 0.05)
 
@@ -258,7 +263,7 @@ def test_an_average_that_is_written_in_place_says_what_works():
     ema = torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)
     average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=ema)
     average.update_parameters(model)
-    with pytest.raises(RuntimeError, match="EMA.*dequantize_weights on the copy"):
+    with pytest.raises(RuntimeError, match=r"EMA.*dequantize_weights\(copy\).float"):
         average.update_parameters(model)
     start = slimstep.dequantize_weights(average).module.weight.detach().clone()
     with torch.no_grad():

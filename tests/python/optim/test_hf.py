@@ -215,11 +215,41 @@ def test_int8_weights_are_exported_as_floats_and_stay_int8(arguments, tmp_path):
     assert trainer.model.model.layers[0].mlp.up_proj.weight.codes.dtype.itemsize == 1
 
 
-def test_lora_over_int8_weights_saves_resumes_and_merges(arguments):
+def test_an_int8_mixture_of_experts_resumes_with_its_router(arguments):
+    def mixture(llama):
+        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
+        shared = {name: getattr(llama.config, name) for name in sizes}
+        config = transformers.MixtralConfig(**shared, num_hidden_layers=1, num_key_value_heads=4)
+        return slimstep.quantize_weights(transformers.MixtralForCausalLM(config))
+
+    first, again = (trainer_with(arguments("adamw_torch"), slimstep.Slim, mixture) for _ in "12")
+    unbroken = trained(first)
+    assert_identical(trained(again, "checkpoint-4"), unbroken)
+
+
+def test_training_starts_again_after_an_interrupt_inside_a_window(arguments):
+    trainer = trainer_with(arguments("adamw_torch"), slimstep.Slim, in_backward=True)
+    passes = []
+
+    def interrupt(*_):
+        passes.append(None)
+        if len(passes) == 6:
+            raise KeyboardInterrupt
+
+    trainer.model.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.train().global_step == 8
+
+
+@pytest.mark.parametrize("whole_layers", [None, ["down_proj"]])
+def test_lora_over_int8_weights_saves_resumes_and_merges(arguments, whole_layers):
     peft = pytest.importorskip("peft")
 
     def with_lora(model):
-        config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"])
+        config = peft.LoraConfig(
+            r=4, target_modules=["q_proj", "up_proj"], modules_to_save=whole_layers
+        )
         return peft.get_peft_model(slimstep.quantize_weights(model), config)
 
     trainer, other = (trainer_with(arguments("adamw_8bit"), None, with_lora) for _ in range(2))

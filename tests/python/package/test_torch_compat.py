@@ -93,6 +93,11 @@ def test_trees():
     assert compat.tree_leaves(doubled) == [2, 4, "c"]
 
 
+def test_a_transform_shows():
+    assert torch.vmap(lambda x: x + compat.is_transforming())(torch.zeros(1)) == 1
+    assert not compat.is_transforming()
+
+
 def test_dynamo_stays_out():
     is_compiling = compat.disable_dynamo(lambda: torch.compiler.is_compiling())
     assert torch.compile(lambda x: x + is_compiling(), backend="eager")(torch.zeros(1)) == 0

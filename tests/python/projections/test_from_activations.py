@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import slimstep
 from helpers import METHODS, change_error, make_model, noise, weights
+from slimstep.cli.common import cpu_linear
 
 
 def loss_of(model, batch, run=lambda model, x: model(x)):
@@ -79,6 +80,22 @@ def test_conv1d():
 def test_int8_weights(make):
     # A rounding that falls the other way moves a weight by a whole level.
     assert assert_as_with_gradients(lambda: slimstep.quantize_weights(make()), 0.05) == 2 * 3
+
+
+@pytest.mark.parametrize("make", [make_model, with_conv1d])
+def test_the_16_bit_layers_of_train(monkeypatch, make):
+    def tiled():
+        model = make().bfloat16()
+        cpu_linear.speed_up(model, torch.bfloat16, torch.device("cpu"))
+        return model
+
+    monkeypatch.setattr(cpu_linear, "has_native_cpu_products", lambda _: False)
+    options = {"update_proj_gap": 100, "run": lambda model, x: model(x.bfloat16())}
+    assert assert_as_with_gradients(tiled, 0.05, **options) == 2
+
+
+def test_vmap_goes_the_ordinary_way():
+    assert assert_as_with_gradients(make_model, run=lambda it, x: torch.vmap(it)(x)) == 2 * 14
 
 
 def test_autocast(device):

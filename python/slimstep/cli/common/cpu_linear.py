@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from slimstep import _C
+from slimstep._optim.linear_layers import PLAIN_FORWARDS
 from slimstep._optim.roles import is_conv1d
 from slimstep._torch_compat import has_native_cpu_products
 
@@ -32,3 +33,6 @@ def speed_up(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None
 
 def _tiled_conv1d(module: Any, input: Tensor) -> Tensor:
     return _C.linear(input, module.weight.t(), module.bias)
+
+
+PLAIN_FORWARDS.update((TiledLinear.forward, _tiled_conv1d))

@@ -5,9 +5,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from slimstep._int8 import Int8Weight
 from slimstep.cli.common.errors import CommandError, first_line
 from slimstep.cli.common.quiet import quiet_transformers
 from slimstep.cli.train import checkpoint
@@ -70,17 +67,13 @@ def _write_files(model: Any, tokenizer: Any, stage: Path) -> None:
 
     files = stage / "files"
     files.mkdir(parents=True)
-    weights = {
-        name: _decoded(tensor, stage / name) if isinstance(tensor, Int8Weight) else tensor
-        for name, tensor in model.state_dict().items()
-    }
     # transformers loads sampling settings that it refuses to save, and many models have such.
     generation = model.generation_config
     blank: Any = transformers.GenerationConfig
     model.generation_config = blank()
     try:
         with quiet_transformers():
-            model.save_pretrained(files, state_dict=weights)
+            model.save_pretrained(files)
             tokenizer.save_pretrained(files)
     finally:
         model.generation_config = generation
@@ -88,14 +81,6 @@ def _write_files(model: Any, tokenizer: Any, stage: Path) -> None:
     for path in filter(Path.is_file, files.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
-
-
-def _decoded(weight: Int8Weight, scratch: Path) -> torch.Tensor:
-    """Mapped from a file: a model that is trained in int8 may not fit in memory as floats."""
-    with scratch.open("wb") as file:
-        torch.save(weight.decoded().cpu(), file)
-    mapped: torch.Tensor = torch.load(scratch, weights_only=True, mmap=True)
-    return mapped
 
 
 def _move_in(files: Path, folder: Path) -> None:

@@ -129,9 +129,9 @@ def _checkpoint_to_resume(args: argparse.Namespace) -> Checkpoint | None:
 def _settings(args: argparse.Namespace, resumed: Checkpoint | None, spread: RankLayout) -> Settings:
     given = given_flags(args, asdict(Settings()))
     settings = resumed.settings.resumed_with(given) if resumed else Settings(**given)
-    if not (spread.can_step_in_backward or args.step_in_backward or settings.no_hold_gradients):
-        # A saved one only spared memory, and no flag turns it off.
-        settings = replace(settings, step_in_backward=False)
+    if not (spread.can_step_in_backward or args.step_in_backward or args.no_hold_gradients):
+        # Saved ones were there to spare memory, and no flag turns them off.
+        settings = replace(settings, step_in_backward=False, no_hold_gradients=False)
     if settings.radius is None and {"radius_start", "radius_interval"} & given.keys():
         raise CommandError("--radius-start and --radius-interval need --radius")
     if settings.field is not None and not (settings.text or settings.valid_text):
