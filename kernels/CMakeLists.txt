@@ -1,6 +1,6 @@
 # cpu/ and cuda/ have one file of each of these names.
-set(operations adafactor adamw backend conjugate decode dequantize generate moments pack recode
-               reduce scales select sketch slim update)
+set(operations adafactor adamw backend clip conjugate decode dequantize generate moments pack
+               recode reduce scales select sketch slim update)
 list(TRANSFORM operations REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/cpu/\\1.cpp"
      OUTPUT_VARIABLE cpu_sources)
 list(TRANSFORM operations REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/cuda/\\1.cu"
@@ -21,7 +21,7 @@ function(add_instruction_set name)
   target_sources(slimstep_kernels PRIVATE $<TARGET_OBJECTS:slimstep_${name}>)
 endfunction()
 
-add_instruction_set(baseline)
+add_instruction_set(baseline)  # On 64-bit Arm that is NEON.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The generic tuning would split each unaligned 32-byte access in two.
   add_instruction_set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)

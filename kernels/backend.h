@@ -30,6 +30,8 @@ struct Backend {
   const char* name;
   /// A bucket closes at this many gradient elements.
   std::int64_t bucket_elements;
+  /// Whether a kernel's launch costs the host more than a little memory does.
+  bool has_launches;
   Kernel<GenerateJob> generate;
   Kernel<ReduceJob> reduce;  ///< Norms alone, or rank 1.
   Kernel<ReduceJob> sketch;  ///< Rank 2 and up.
@@ -39,6 +41,7 @@ struct Backend {
   Kernel<AdamWJob> adamw;
   Kernel<AdafactorJob> adafactor;
   Kernel<SlimJob> slim;
+  Kernel<ClipJob> clip;
   Kernel<RecodeJob> recode;
   Kernel<DecodeJob> decode;
   Kernel<DequantizeJob> dequantize;
@@ -52,7 +55,7 @@ struct Backend {
 // clang-format off
 #define SLIMSTEP_FOR_EACH_KERNEL(X)                                                         \
   X(generate) X(reduce) X(sketch) X(moments) X(scales) X(update) X(adamw) X(adafactor)      \
-  X(slim) X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
+  X(slim) X(clip) X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
 // clang-format on
 
 /// Every instruction set that this processor runs, slowest first.

@@ -106,6 +106,11 @@ struct AdamScalars {
     const float factor = clip.value();
     return {beta1, one_minus_beta1 * factor, beta2, one_minus_beta2 * factor * factor, eps};
   }
+
+  /// For an M that is given in multiples of `unit`.
+  [[nodiscard]] SLIMSTEP_HOST_DEVICE AdamScalars in_units(float unit) const {
+    return {beta1 * unit, one_minus_beta1, beta2, one_minus_beta2, eps};
+  }
 };
 
 /// W −= shrink·W + size·direction, which covers decay both before and after the update.
@@ -277,6 +282,25 @@ struct AdafactorJob {
   [[nodiscard]] SLIMSTEP_HOST_DEVICE std::int64_t batches() const {
     return shard.rows / batch_rows;
   }
+};
+
+/// A step's squared norm so far, with and without the terms that were not finite.
+struct NormSoFar {
+  double whole, finite;
+};
+
+/// Adds a term to the step's squared norm, and makes the clipping factor for that.
+struct ClipJob {
+  const float* squares = nullptr;  ///< The term is their sum, plus `*summed` unless that is null.
+  std::int64_t count = 0;
+  const double* summed = nullptr;
+  NormSoFar* so_far = nullptr;
+  /// An exact factor is NaN if the norm is not finite. An estimate goes by the finite terms, or by
+  /// `*least_norm` if that is given and larger.
+  bool is_exact = true;
+  const double* least_norm = nullptr;
+  double max_norm = 1;
+  float* factor = nullptr;
 };
 
 /// Decodes 4-bit codes. Byte j of a run's 128 holds its elements j, low, and j + 128, high.

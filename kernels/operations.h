@@ -15,6 +15,7 @@ void update(std::span<const UpdateJob> jobs, const Queue& queue);
 void adamw(std::span<const AdamWJob> jobs, const Queue& queue);
 void adafactor(std::span<const AdafactorJob> jobs, const Queue& queue);
 void slim(std::span<const SlimJob> jobs, const Queue& queue);
+void clip(std::span<const ClipJob> jobs, const Queue& queue);
 void decode(std::span<const DecodeJob> jobs, const Queue& queue);
 void dequantize(std::span<const DequantizeJob> jobs, const Queue& queue);
 void recode(std::span<const RecodeJob> jobs, const Queue& queue);
@@ -26,10 +27,11 @@ void unpack(std::span<const UnpackJob> jobs, const Queue& queue);
 /// The last stage of a left reduction: adds each column's partial sums.
 void fold_partials(std::span<const ReduceJob> jobs, const Queue& queue);
 
-constexpr Backend make_backend(const char* name, std::int64_t bucket_elements) {
+constexpr Backend make_backend(const char* name, std::int64_t bucket_elements, bool has_launches) {
 #define SLIMSTEP_ENTRY(kernel) , .kernel = (kernel)
   return {.name = name,
-          .bucket_elements = bucket_elements SLIMSTEP_FOR_EACH_KERNEL(SLIMSTEP_ENTRY)};
+          .bucket_elements = bucket_elements,
+          .has_launches = has_launches SLIMSTEP_FOR_EACH_KERNEL(SLIMSTEP_ENTRY)};
 #undef SLIMSTEP_ENTRY
 }
 

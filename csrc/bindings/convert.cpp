@@ -1,5 +1,6 @@
 #include "csrc/bindings/convert.h"
 
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "csrc/roles/roles.h"
@@ -32,14 +33,23 @@ c10::IValue to_ivalue(py::handle value) {
   return py::repr(value).cast<std::string>();
 }
 
-/// The text of a key. It is never freed, since the interpreter may end first.
-std::string_view lasting_name(PyObject* key) {
+/// An equal key that is never freed, since the interpreter may end first.
+PyObject* pooled_key(PyObject* key) {
   static PyObject* const pool = PyDict_New();
   PyObject* kept = PyDict_SetDefault(pool, key, key);
+  if (kept == nullptr) throw py::error_already_set();
+  return kept;
+}
+
+std::string_view lasting_name(PyObject* key) {
+  // The pool keeps its own keys alive, so their addresses name them.
+  static ska::flat_hash_map<PyObject*, std::string_view> pooled;
+  if (const auto found = pooled.find(key); found != pooled.end()) return found->second;
+  PyObject* kept = pooled_key(key);
   Py_ssize_t length = 0;
-  const char* text = kept != nullptr ? PyUnicode_AsUTF8AndSize(kept, &length) : nullptr;
+  const char* text = PyUnicode_AsUTF8AndSize(kept, &length);
   if (text == nullptr) throw py::error_already_set();
-  return {text, static_cast<std::size_t>(length)};
+  return pooled[kept] = {text, static_cast<std::size_t>(length)};
 }
 
 std::int64_t to_count(py::handle value) {
@@ -66,14 +76,14 @@ std::unique_ptr<detail::Options> read_options(const py::dict& group,
                                               const detail::Options& defaults, bool is_strict) {
   std::unique_ptr<detail::Options> options = detail::copy_of(defaults);
   for (const detail::Option& option : detail::list_of(*options)) {
-    PyObject* value = PyDict_GetItemString(group.ptr(), option.name);
+    PyObject* value = PyDict_GetItem(group.ptr(), key_for(option.name).ptr());
     try {
       if (value != nullptr) option.set(to_ivalue(value));
     } catch (const c10::Error&) {
       if (is_strict) throw;
     }
   }
-  PyObject* role = PyDict_GetItemString(group.ptr(), "slimstep_role");
+  PyObject* role = PyDict_GetItem(group.ptr(), key_for("slimstep_role").ptr());
   if (role != nullptr) options->role = role_named(py::str(role));
   return options;
 }
@@ -106,10 +116,18 @@ void read_state(const py::dict& entries, detail::State& state) {
   }
 }
 
+py::handle key_for(std::string_view name) {
+  static ska::flat_hash_map<std::string_view, PyObject*> keys;
+  if (const auto found = keys.find(name); found != keys.end()) return found->second;
+  const py::str text(name);
+  PyObject* kept = pooled_key(text.ptr());
+  return keys[lasting_name(kept)] = kept;
+}
+
 void write_state(const detail::State& state, const py::dict& entries) {
   state.for_each_number(
-      [&](std::string_view name, std::int64_t value) { entries[py::str(name)] = value; });
-  for (const auto& [name, tensor] : state.tensors) entries[py::str(name)] = tensor;
+      [&](std::string_view name, std::int64_t value) { entries[key_for(name)] = value; });
+  for (const auto& [name, tensor] : state.tensors) entries[key_for(name)] = tensor;
 }
 
 }  // namespace slimstep::bindings

@@ -25,6 +25,9 @@ inline detail::State read_state(const py::dict& entries) {
   read_state(entries, state);
   return state;
 }
+/// The one string that dicts get for a name, which spares making and hashing one each time.
+py::handle key_for(std::string_view name);
+
 void write_state(const detail::State& state, const py::dict& entries);
 
 }  // namespace slimstep::bindings

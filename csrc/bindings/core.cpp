@@ -31,7 +31,8 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
       item.param = py::reinterpret_borrow<py::object>(param);
       // The state is mostly in the parameters' order, which spares a call of the tensor's hash.
       PyObject *key = nullptr, *entries = nullptr;
-      if (PyDict_Next(state.ptr(), &cursor, &key, &entries) == 0 || key != param.ptr()) {
+      PyDict_Next(state.ptr(), &cursor, &key, &entries);
+      if (key != param.ptr() && !state.empty()) {
         entries = PyDict_GetItemWithError(state.ptr(), param.ptr());
         // That hash is Python code, so Ctrl-C can arrive here.
         if (PyErr_Occurred() != nullptr) throw py::error_already_set();
@@ -72,7 +73,7 @@ void Loan::give_back(const py::dict& state) {
       std::size_t index = 0;
       item.state.for_each_number([&](std::string_view name, std::int64_t value) {
         if (index >= item.numbers.size() || item.numbers[index++] != value)
-          entries[py::str(name)] = value;
+          entries[key_for(name)] = value;
       });
     }
     if (item.entries) continue;

@@ -82,13 +82,13 @@ void Engine::step(Params all) {
 }
 
 Clipper Engine::exact_clipper(double max_norm, at::Device device) {
-  return {[this, max_norm, device](const std::vector<at::Tensor>& sums) {
-    at::Tensor total;
-    for (const at::Tensor& sum : sums) add_to(total, sum);
-    if (!total.defined()) total = at::zeros({}, at::dtype(at::kDouble).device(device));
+  return {[this, max_norm, device](const std::vector<at::Tensor>& terms) {
+    const at::Device where = terms.empty() ? device : terms.front().device();
+    const at::Tensor total = at::zeros({}, at::dtype(at::kDouble).device(where));
+    for (const at::Tensor& term : terms) total.add_(term.sum(at::kDouble).to(where));
     if (sum_with_others) sum_with_others(total);
     grad_norm = total.sqrt();
-    return clipping_factor(grad_norm, max_norm);
+    return NormSum().add(total, max_norm, /*is_exact=*/true);
   }};
 }
 
@@ -129,6 +129,17 @@ std::vector<Param*> Engine::prepare(Params params) {
   return due;
 }
 
+at::Tensor Engine::zero_flags(std::int64_t count, at::Device device) {
+  constexpr std::int64_t kSpareCount = 256;
+  const auto floats = at::dtype(at::kFloat).device(device);
+  if (!backward.is_in_backward() || count > kSpareCount) return at::zeros({count}, floats);
+  SpareFlags& spare = spare_flags_[device];
+  if (!spare.all.defined() || spare.used + count > kSpareCount)
+    spare = {at::zeros({kSpareCount}, floats)};
+  const at::AutoDispatchBelowADInplaceOrView cheap_view;
+  return spare.all.as_strided({count}, {1}, std::exchange(spare.used, spare.used + count));
+}
+
 std::vector<Engine::Batch> Engine::batches_of(const std::vector<Param*>& params) {
   std::vector<Batch> batches;
   for (Param* param : params) {
@@ -142,7 +153,7 @@ std::vector<Engine::Batch> Engine::batches_of(const std::vector<Param*>& params)
   for (Batch& batch : batches) {
     std::int64_t matrices = 0;
     for (const Param* param : batch.params) matrices += param->layout.global_matrices;
-    batch.flags = at::zeros({matrices}, at::dtype(at::kFloat).device(batch.params[0]->device()));
+    batch.flags = zero_flags(matrices, batch.params[0]->device());
   }
   return batches;
 }
@@ -157,14 +168,19 @@ void Engine::update(const std::vector<Param*>& params, const Clipper& clipper) {
   std::optional<Norms> norms;
   at::Tensor factor;
   if (clipper.factor) {
-    norms.emplace(params, clipper.measures_apart);
-    for (const Batch& batch : batches) run(batch, Phase::Measuring);
-    factor = clipper.factor(norms->sums());
+    norms.emplace(params, /*apart=*/!clipper.is_exact);
+    for (const Batch& batch : batches) {
+      const auto is_measured = [](const Param* param) { return param->measured.has_value(); };
+      if (std::any_of(batch.params.begin(), batch.params.end(), is_measured))
+        run(batch, Phase::Measuring);
+    }
+    factor = clipper.factor(norms->terms());
   }
   for (Batch& batch : batches) {
     if (factor.defined()) {
-      batch.factor = factor.to(batch.flags.device());
-      batch.flags.add_(batch.factor.isnan());
+      const at::Device device = batch.flags.device();
+      batch.factor = factor.device() == device ? factor : factor.to(device);
+      if (clipper.is_exact) batch.flags.add_(batch.factor.isnan());
       for (Param* param : batch.params) param->clip = {batch.factor.data_ptr<float>()};
     }
     run(batch, Phase::Stepping);
@@ -173,6 +189,7 @@ void Engine::update(const std::vector<Param*>& params, const Clipper& clipper) {
 }
 
 void Engine::count_skips(Params all, const std::vector<Param*>& stepped) {
+  spare_flags_.clear();
   skips.end_step(all);
   for (const Param* param : stepped) check_skip_limit(*param);
 }

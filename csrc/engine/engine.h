@@ -11,9 +11,10 @@ namespace slimstep::detail {
 
 /// Says how much a step's gradients are scaled.
 struct Clipper {
-  /// From the sums of `Norms`, a `clipping_factor`, or nothing for 1. Null measures nothing.
+  /// From the terms of `Norms`, an fp32 scalar, or nothing for 1. Null measures nothing.
   std::function<at::Tensor(const std::vector<at::Tensor>&)> factor;
-  bool measures_apart = false;
+  /// If not, each parameter has a term of its own, and the factor is never NaN.
+  bool is_exact = true;
 };
 
 class Engine {
@@ -66,7 +67,8 @@ class Engine {
   };
   enum class Phase : std::uint8_t { Measuring, Stepping };
 
-  static std::vector<Batch> batches_of(const std::vector<Param*>& params);
+  at::Tensor zero_flags(std::int64_t count, at::Device device);
+  std::vector<Batch> batches_of(const std::vector<Param*>& params);
   Clipper exact_clipper(double max_norm, at::Device device);
   void run(const Batch& batch, Phase phase);
   void record_skips(const Batch& batch);
@@ -76,6 +78,12 @@ class Engine {
   void add_gradient(const Param& param, const Accumulated& sum);
 
   std::unordered_map<at::Device, ops::Workspace> workspaces_;
+  /// In backward, one launch clears the flags of many parameters.
+  struct SpareFlags {
+    at::Tensor all;
+    std::int64_t used = 0;
+  };
+  std::unordered_map<at::Device, SpareFlags> spare_flags_;
   std::unordered_map<const void*, std::shared_ptr<Accumulated>> accumulated_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/mm.h>
 
-#include "csrc/ops/device.h"
+#include "kernels/partition.h"
 
 namespace slimstep::ops {
 
@@ -20,9 +20,16 @@ at::Tensor converted(const at::Tensor& matrix, at::ScalarType type, Workspace& w
   return workspace.take(matrix.sizes(), type).copy_(matrix);
 }
 
-std::int64_t tile_length(std::int64_t length, at::Device device) {
+std::int64_t tile_rows(std::int64_t rows, std::int64_t cols, const Device& device) {
+  if (device.backend != nullptr && device.backend->has_launches) {
+    // 256 MB. A renewal takes the whole of a 16-bit gradient in fp32, and so no less.
+    constexpr std::int64_t kMostElements = 1 << 26;
+    const std::int64_t tiles =
+        std::max<std::int64_t>(kernels::ceil_div(rows * cols, kMostElements), 1);
+    return kernels::ceil_div(rows, 16 * tiles) * 16;
+  }
   // An eighth of a 16-bit matrix is a quarter of its bytes in fp32. The bounds keep products fast.
-  return std::clamp<std::int64_t>((length + 127) / 128 * 16, 32, device.is_cuda() ? 2048 : 1024);
+  return std::clamp<std::int64_t>((rows + 127) / 128 * 16, 32, 1024);
 }
 
 void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
@@ -34,13 +41,13 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b) {
 }
 
 void project(const at::Tensor& out, const at::Tensor& gradient, const at::Tensor& basis,
-             Workspace& workspace) {
+             const Device& device, Workspace& workspace) {
   const Workspace::Scope scope(workspace);
   const at::ScalarType type = operand_type(gradient);
   const at::Tensor factor = converted(basis, type, workspace);
   if (gradient.scalar_type() == type) return multiply(out, gradient, factor);
   const std::int64_t rows = gradient.size(0);
-  const std::int64_t tile = tile_length(rows, gradient.device());
+  const std::int64_t tile = tile_rows(rows, gradient.size(1), device);
   for (std::int64_t row = 0; row < rows; row += tile) {
     const Workspace::Scope tile_scope(workspace);
     multiply(out.slice(0, row, row + tile),

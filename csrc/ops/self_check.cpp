@@ -70,11 +70,11 @@ class Probe {
     return static_cast<kernels::AffineRange*>(values(2 * count, at::kFloat, 0.002, 0.004));
   }
 
-  /// In 8 bits beside int8 weights, and otherwise in fp32 or bf16.
-  kernels::Moments moments() {
+  /// In 8 bits if asked or beside int8 weights, and otherwise in fp32 or bf16.
+  kernels::Moments moments(bool has_8_bits = false) {
     using enum kernels::StateFormat;
     const std::int64_t count = shard.size();
-    if (type != at::kByte) {
+    if (type != at::kByte && !has_8_bits) {
       const at::ScalarType stored = type == at::kFloat ? at::kFloat : at::kBFloat16;
       return {.first = values(count, stored, -1, 1),
               .second = values(count, stored, 0.1, 1),
@@ -165,13 +165,15 @@ void probe_update(Probe& probe) {
 }
 
 void probe_adamw(Probe& probe) {
-  probe.device.run_one(&Backend::adamw, {.weights = probe.weights(),
-                                         .gradient = probe.gradient(),
-                                         .shard = probe.shard,
-                                         .moments = probe.moments(),
-                                         .adam = kProbeAdam,
-                                         .step = kProbeStep,
-                                         .skipped = probe.flag()});
+  for (const bool has_8_bits : {false, true}) {
+    probe.device.run_one(&Backend::adamw, {.weights = probe.weights(),
+                                           .gradient = probe.gradient(),
+                                           .shard = probe.shard,
+                                           .moments = probe.moments(has_8_bits),
+                                           .adam = kProbeAdam,
+                                           .step = kProbeStep,
+                                           .skipped = probe.flag()});
+  }
 }
 
 void probe_adafactor(Probe& probe) {
@@ -224,6 +226,13 @@ void probe_slim(Probe& probe) {
                         .col_sums = probe.scratch<float>(shard.cols),
                         .partials = probe.scratch<float>(kernels::slim_bands(shard) * shard.cols),
                         .skipped = probe.flag()});
+}
+
+void probe_clip(Probe& probe) {
+  probe.device.run_one(&Backend::clip, {.squares = probe.norms(probe.shard.cols),
+                                        .count = probe.shard.cols,
+                                        .so_far = probe.scratch<kernels::NormSoFar>(),
+                                        .factor = probe.floats(1)});
 }
 
 void probe_recode(Probe& probe) {
@@ -298,11 +307,12 @@ void self_check(const Device& device) {
                                                              {"recode", probe_recode},
                                                              {"decode", probe_decode},
                                                              {"dequantize", probe_dequantize},
-                                                             {"slim", probe_slim}};
+                                                             {"slim", probe_slim},
+                                                             {"clip", probe_clip}};
   const c10::DeviceGuard guard(device.id);
   for (const auto& [kernel, run] : probes) {
-    // Aligned rows and odd ones take different loops.
-    for (const Shard& shard : {Shard::whole(8, 264), Shard::whole(9, 277)}) {
+    // Rows of whole runs, aligned rows and odd ones take different kernels.
+    for (const Shard& shard : {Shard::whole(5, 512), Shard::whole(8, 264), Shard::whole(9, 277)}) {
       for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf, at::kByte}) {
         compare_with_cpu(kernel, run, Probe(device, shard, type));
       }

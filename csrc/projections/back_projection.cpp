@@ -45,7 +45,8 @@ void project_back(const Matrix& matrix, float* direction, kernels::StepScalars s
   }
   // Tiles let our kernel round the weights, and obey a flag that only the GPU has seen.
   const kernels::Shard& shard = matrix.param.layout.shard;
-  const std::int64_t length = std::min(ops::tile_length(shard.rows, weights.device()), shard.rows);
+  const std::int64_t length =
+      std::min(ops::tile_rows(shard.rows, shard.cols, bucket.device), shard.rows);
   const at::Tensor tile = bucket.workspace.take({length, shard.cols}, at::kFloat);
   for (std::int64_t row = 0; row < shard.rows; row += length) {
     kernels::UpdateJob job{.weights = matrix.weights(row),

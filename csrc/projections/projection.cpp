@@ -78,7 +78,8 @@ void dense_product(const Matrix& matrix, float* generated, float* out, Bucket& b
   const at::Tensor result = workspace.view(out, {layout.moments_shard().rows, layout.rank});
   const at::Tensor one_sided =
       layout.two_sided ? workspace.take({layout.channels(), layout.rank}, at::kFloat) : result;
-  ops::project(one_sided, layout.side == Side::Right ? gradient : gradient.t(), basis, workspace);
+  ops::project(one_sided, layout.side == Side::Right ? gradient : gradient.t(), basis,
+               bucket.device, workspace);
   if (!layout.two_sided) return;
   const Basis left{layout, *matrix.param.state, matrix.index, Side::Left};
   ops::multiply(result, left.read(at::kFloat, bucket).t(), one_sided);

@@ -95,19 +95,20 @@ std::vector<at::Tensor> agreed_vectors(const Layout& layout, const at::Tensor& g
 }
 
 /// A singular vector's sign is arbitrary, and agreeing with the one it replaces keeps M meaningful.
-/// Returns the mean cosine between the old vectors and the new.
-double replace_aligned(const Basis& basis, const at::Tensor& vectors, const ops::Device& device) {
+/// Returns the mean cosine between the old vectors and the new, which stays on the device.
+at::Tensor replace_aligned(const Basis& basis, const at::Tensor& vectors,
+                           const ops::Device& device) {
   ops::Workspace workspace(device.id);
   const at::Tensor cosines = basis.read_whole(at::kFloat, device, workspace).mul(vectors).sum(0);
   basis.write(at::where(cosines.lt(0), vectors.neg(), vectors));
-  return cosines.abs().mean().item<double>();
+  return cosines.abs().mean().to(at::kDouble);
 }
 
 /// Returns the mean cosine between the matrix's old and new vectors. On failure, returns nothing
 /// and leaves a usable basis.
-std::optional<double> renew_matrix(const Param& param, std::int64_t matrix,
-                                   const at::Tensor& gradient, bool is_first,
-                                   const ops::Device& device) {
+std::optional<at::Tensor> renew_matrix(const Param& param, std::int64_t matrix,
+                                       const at::Tensor& gradient, bool is_first,
+                                       const ops::Device& device) {
   const Layout& layout = param.layout;
   const std::vector<at::Tensor> vectors =
       agreed_vectors(layout, gradient, [&](const at::Tensor& whole) {
@@ -115,41 +116,57 @@ std::optional<double> renew_matrix(const Param& param, std::int64_t matrix,
                                layout.side == kernels::Side::Left ? whole.t() : whole, device);
       });
   const auto sides = basis_sides(layout);
-  double cosine_sum = 0;
+  at::Tensor cosine_sum = gradient.new_zeros({}, at::kDouble);
   for (std::size_t i = 0; i < sides.size(); ++i) {
     const Basis basis{layout, *param.state, matrix, sides[i]};
     if (!vectors.empty()) {
-      cosine_sum += replace_aligned(basis, vectors[i], device);
+      cosine_sum.add_(replace_aligned(basis, vectors[i], device));
     } else if (is_first) {
       basis.write(ops::orthonormalized(
           random_columns(param, matrix, layout.whole().reduced(sides[i]), layout.rank, device)));
     }
   }
   if (vectors.empty()) return std::nullopt;
-  return cosine_sum / static_cast<double>(sides.size());
+  return cosine_sum.div(static_cast<double>(sides.size()));
 }
 
 /// Doubles the gap between renewals once they have stopped moving the basis much.
-void note_cosine(const Param& param, double cosine) {
+void note_cosine(const Param& param, const at::Tensor& cosine) {
   const at::Tensor& recent = param.state->tensor("basis_cosines");
   recent.copy_(recent.roll(1));
-  recent[0].fill_(cosine);
-  if (param.options->projection()->lazy_renewal && recent.min().item<double>() >= 0 &&
-      recent.mean().item<double>() >= kSettledCosine) {
+  recent[0].copy_(cosine);
+  if (param.options->projection()->lazy_renewal &&
+      recent.min()
+          .ge(0)
+          .logical_and(recent.mean().to(at::kDouble).ge(kSettledCosine))
+          .item<bool>()) {
     ++param.state->numbers.at("gap_doublings");
   }
 }
 
 struct Tally {
-  double renewed = 0, failed = 0, cosine_sum = 0;
+  at::Tensor cosine_sum;
+  double renewed = 0, failed = 0;
 };
 
 /// Ranks that hold other matrices of a stack must agree on when the next renewal is.
 Tally over_stack(const Tally& own, const Param& param) {
-  const at::Tensor sums = at::tensor({own.renewed, own.failed, own.cosine_sum},
-                                     param.weights.options().dtype(at::kDouble));
+  const at::Tensor sums = at::tensor({0.0, own.renewed, own.failed}, own.cosine_sum.options());
+  sums[0].copy_(own.cosine_sum);
   sum_over_ranks(std::array{param.layout.partial(sums, kOtherMatrices)});
-  return {sums[0].item<double>(), sums[1].item<double>(), sums[2].item<double>()};
+  const at::Tensor counts = sums.cpu();
+  return {sums[0], counts[1].item<double>(), counts[2].item<double>()};
+}
+
+enum class Need : std::uint8_t { None, Renewal, Gradient };
+
+/// What each matrix needs between two renewals. A stack's idle experts cost one wait together.
+at::Tensor needs_of(const Param& param, const at::Tensor& matrices) {
+  const at::Tensor stale = param.state->tensor("basis_stale").to(at::kByte);
+  // A shard's zeros say nothing of the whole.
+  if (param.layout.placement != nullptr || matrices.numel() == 0) return stale.cpu();
+  const at::Tensor is_idle = matrices.amax({1, 2}).eq(0).logical_and(matrices.amin({1, 2}).eq(0));
+  return stale.add(stale.mul(is_idle)).cpu();
 }
 
 /// Renews every matrix's basis if `all`, and otherwise those whose last renewal failed.
@@ -160,23 +177,24 @@ void renew_basis(const Param& param, bool all) {
   const Layout& layout = param.layout;
   State& state = *param.state;
   const bool is_first = all && state.number("renewals") == 1;
-  const at::Tensor stale =
-      state.tensor("basis_stale").to(at::kCPU, at::kBool, false, /*copy=*/true);
   const at::Tensor matrices =
       gradients.view({layout.matrices, layout.shard.rows, layout.shard.cols});
-  Tally tally;
+  const at::Tensor needs = all ? at::Tensor() : needs_of(param, matrices);
+  const at::Tensor& stale = state.tensor("basis_stale");
+  Tally tally{gradients.new_zeros({}, at::kDouble)};
   for (std::int64_t matrix = 0; matrix < layout.matrices; ++matrix) {
-    bool& is_stale = stale.data_ptr<bool>()[matrix];
-    if (!all && !is_stale) continue;
+    const Need need = all ? Need::Renewal : *ops::element<Need>(needs, matrix);
+    if (need == Need::Gradient) ++tally.failed;
+    if (need != Need::Renewal) continue;
     const auto cosine = renew_matrix(param, matrix, matrices[matrix], is_first, device);
-    is_stale = !cosine;
-    ++(is_stale ? tally.failed : tally.renewed);
-    tally.cosine_sum += cosine.value_or(0);
+    stale[matrix].fill_(!cosine);
+    ++(cosine ? tally.renewed : tally.failed);
+    if (cosine) tally.cosine_sum.add_(*cosine);
   }
   if (layout.placement != nullptr && layout.is_stack) tally = over_stack(tally, param);
-  state.tensor("basis_stale").copy_(stale);
   state.numbers.at("stale_count") = static_cast<std::int64_t>(tally.failed);
-  if (all && !is_first && tally.renewed > 0) note_cosine(param, tally.cosine_sum / tally.renewed);
+  if (all && !is_first && tally.renewed > 0)
+    note_cosine(param, tally.cosine_sum.div(tally.renewed));
 }
 
 bool is_due(const Param& param) {

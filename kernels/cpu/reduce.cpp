@@ -18,7 +18,7 @@ void reduce_rows(const ReduceJob job, const Gradient* gradient, Range rows) {
       const Floats factors = kProject ? load(job.factors + col, lanes) : Floats{};
       SLIMSTEP_UNROLL
       for (int r = 0; r < group.kSize; ++r) {
-        const Floats g = load(gradient + group[r] * cols + col, lanes);
+        const Floats g = stream(gradient + group[r] * cols + col, lanes);
         squares[r] += g * g;
         if constexpr (kProject) products[r] += g * factors;
       }
@@ -46,7 +46,7 @@ void reduce_columns(const ReduceJob job, const Gradient* gradient, std::int64_t 
       Floats product = load(products + col, lanes);
       SLIMSTEP_UNROLL
       for (int r = 0; r < group.kSize; ++r) {
-        const Floats g = load(gradient + group[r] * cols + col, lanes);
+        const Floats g = stream(gradient + group[r] * cols + col, lanes);
         square += g * g;
         if constexpr (kProject) product += g * factors[r];
       }

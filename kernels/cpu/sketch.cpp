@@ -24,11 +24,14 @@ SLIMSTEP_INLINE void add_run(const ReduceJob& job, const Gradient* gradient, Gro
   const std::int64_t rank = job.rank;
   const std::int64_t shift = job.shifts[run];
   const std::int64_t lead = shift % kLanes;
+  const std::int64_t ahead = greater(rank * std::int64_t{sizeof(Gradient)}, kBytesAhead);
   auto add = [&](std::int64_t output, auto read) SLIMSTEP_LAMBDA {
     const Floats signs = read(job.factors + run * rank);
     SLIMSTEP_UNROLL
     for (int r = 0; r < Group::kSize; ++r) {
-      const Floats g = read(gradient + group[r] * job.shard.cols + run * rank);
+      const Gradient* from = gradient + group[r] * job.shard.cols + run * rank;
+      prefetch(from + output, ahead);
+      const Floats g = read(from);
       float* to = job.projected + group[r] * rank + output;
       squares[r] += g * g;
       store(to, kFirst ? g * signs : load(to, kLanes) + g * signs, kLanes);

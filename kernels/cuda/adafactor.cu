@@ -1,7 +1,7 @@
 // Adafactor after its row and column sums: the factors, one read of X for the update's norm, and
 // one more to make the update. Bytes per element of X: 12 in fp32, and 8 more with momentum.
+#include "kernels/cuda/common/cases.cuh"
 #include "kernels/cuda/common/state.cuh"
-#include "kernels/cuda/common/weights.cuh"
 #include "kernels/math/adafactor.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
@@ -88,20 +88,70 @@ SLIMSTEP_INLINE Pack<float> normalized_slice(const AdafactorJob& job, std::int64
       [&](int i) { return i < slice.count ? normalized(x[i], row_factor, factors[i]) : 0.0F; });
 }
 
+/// Whether X is one matrix whose rows are whole runs, and few enough to count in 32 bits.
+template <class Case>
+bool fits_input(const AdafactorJob& job) {
+  const bool is_plain = job.batch_rows == job.shard.rows && job.shard.cols % kRunLength == 0 &&
+                        has_few_runs(job.shard);
+  return !Case::kIsKnown || (is_plain && fit<Case>(job.input, job.col_factors));
+}
+
+/// A warp's run of such a matrix, which is empty past the task's end.
+template <class Case>
+struct PlainRun {
+  std::int64_t index;
+  bool exists;
+  Tile place;
+  Slice in_row, slice;
+  Pack<Bits> raw;
+
+  SLIMSTEP_INLINE PlainRun(const AdafactorJob& job, Range task, int k)
+      : index(task.begin + k),
+        exists(k < static_cast<int>(task.size())),
+        place(index, job.shard.cols / kRunLength),
+        in_row(Slice::wide(place.across * kRunLength, exists ? kRunLength : 0)),
+        slice(Slice::wide(index * kRunLength, exists ? kRunLength : 0)),
+        raw(fetch(Case::known(job.input), slice)) {}
+
+  [[nodiscard]] SLIMSTEP_INLINE Pack<float> normalized_values(const AdafactorJob& job) const {
+    const Pack<float> factors = load(job.col_factors, in_row);
+    const float row_factor = exists ? job.row_factors[place.down] : 0.0F;
+    const Pack<float> x = widen(raw, Case::known(job.input).dtype);
+    return pack_of([&](int i) { return normalized(x[i], row_factor, factors[i]); });
+  }
+};
+
+SLIMSTEP_INLINE Range plain_runs(const AdafactorJob& job, std::int64_t task) {
+  return {task, kAdafactorRuns, job.shard.size() / kRunLength};
+}
+
+template <class Case>
 struct NormTasks {
+  static bool serves(const AdafactorJob& job) { return fits_input<Case>(job); }
+
   static std::int64_t count(const AdafactorJob& job) {
     return job.has(AdafactorStage::Norm) ? adafactor_parts(job) : 0;
   }
 
   static SLIMSTEP_INLINE void run(const AdafactorJob& job, std::int64_t part) {
     if (*job.skipped != 0) return;
-    const Range range(part, kAdafactorPart, job.shard.size());
     float sum = 0;
-    for_each_run(range.begin, range.end, [&](Slice slice) {
-      const Pack<float> update = normalized_slice(job, slice);
+    auto add = [&](const Pack<float>& update) {
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) sum += update[i] * update[i];
-    });
+    };
+    if constexpr (Case::kIsKnown) {
+      const Range runs = plain_runs(job, part);
+      SLIMSTEP_ROLLED
+      for (int first = warp_index(); first < runs.size(); first += kWarps * Case::kInFlight) {
+        in_flight<Case::kInFlight>(
+            [&](int k) { return PlainRun<Case>(job, runs, first + k * kWarps); },
+            [&](int /*k*/, const PlainRun<Case>& run) { add(run.normalized_values(job)); });
+      }
+    } else {
+      const Range range(part, kAdafactorPart, job.shard.size());
+      for_each_run(range.begin, range.end, [&](Slice slice) { add(normalized_slice(job, slice)); });
+    }
     sum = sum_block(sum);
     if (thread_index() == 0) job.partials[part] = sum;
   }
@@ -128,8 +178,15 @@ struct StepSizeTasks {
   }
 };
 
-template <class Format>
+template <class Case>
 struct ApplyTasks {
+  using Format = typename Case::Format;
+
+  static bool serves(const AdafactorJob& job) {
+    const bool only_steps = job.momentum.first == nullptr && job.out == nullptr;
+    return (only_steps || !Case::kIsKnown) && fits_input<Case>(job) && Case::fits(job.weights);
+  }
+
   static std::int64_t count(const AdafactorJob& job) {
     if (!job.has(AdafactorStage::Apply)) return 0;
     return ceil_div(Runs::of(job.shard, Format::kHasRanges).count(), kAdafactorRuns);
@@ -137,6 +194,31 @@ struct ApplyTasks {
 
   static SLIMSTEP_INLINE void run(const AdafactorJob& job, std::int64_t task) {
     if (*job.skipped != 0) return;
+    if constexpr (Case::kIsKnown) {
+      step_plain(job, task);
+    } else {
+      step_any(job, task);
+    }
+  }
+
+  static SLIMSTEP_INLINE void step_plain(const AdafactorJob& job, std::int64_t task) {
+    const StepScalars step = *job.step;
+    const Weights& stored = Case::known(job.weights);
+    const Range runs = plain_runs(job, task);
+    SLIMSTEP_ROLLED
+    for (int k = warp_index(); k < static_cast<int>(runs.size()); k += kWarps) {
+      const PlainRun<Case> run(job, runs, k);
+      const Format weights(stored, run.slice, run.index);
+      const Pack<float> unit = run.normalized_values(job);
+      const Pack<float> w = weights.values();
+      weights.write(pack_of([&](int i) {
+                      return stepped(w[i], step.size * unit[i], {1, step.shrink});
+                    }),
+                    Positions(job.shard, run.place.down, run.in_row).all());
+    }
+  }
+
+  static SLIMSTEP_INLINE void step_any(const AdafactorJob& job, std::int64_t task) {
     const StepScalars step = *job.step;
     const Runs runs = Runs::of(job.shard, Format::kHasRanges);
     const Range indices(task, kAdafactorRuns, runs.count());
@@ -173,9 +255,9 @@ struct ApplyTasks {
 
 void adafactor(std::span<const AdafactorJob> jobs, const Queue& queue) {
   for_each_task<FactorTasks>(jobs, queue);
-  for_each_task<NormTasks>(jobs, queue);
+  for_each_case<NormTasks, Bf16Case, AnyFloatCase>(jobs, queue);
   for_each_task<StepSizeTasks>(jobs, queue);
-  for_each_format<ApplyTasks>(jobs, queue);
+  for_each_case<ApplyTasks, Bf16Case, Int8Case, AnyFloatCase, AnyInt8Case>(jobs, queue);
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

@@ -1,7 +1,7 @@
 // Slim in one pass: a team of warps keeps a row in registers or shared memory between measuring and
 // stepping it. What lies beyond 4,096 columns is read again at once, from the cache.
 // Bytes per element: 12 in fp32, 6 in bf16, and 6 or 4 with int8 weights.
-#include "kernels/cuda/common/weights.cuh"
+#include "kernels/cuda/common/cases.cuh"
 #include "kernels/math/slim.h"
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
@@ -48,16 +48,14 @@ SLIMSTEP_INLINE Pack<float> from_sector(const Sector& sector) {
   return widen(raw, Dtype::F32);
 }
 
-/// A warp's run of a row, in any format and at any alignment.
-template <class Format>
-class AnyRun {
+/// A warp's run of a row.
+template <class Case>
+class RowRun {
  public:
-  using Index = std::int64_t;
-  static constexpr bool kFitsRegisters = false;
+  using Index = std::conditional_t<Case::kIsKnown, int, std::int64_t>;
+  static constexpr bool kFitsRegisters = Case::kIsKnown;
 
-  static bool serves(const SlimJob& job);
-
-  SLIMSTEP_INLINE AnyRun(const SlimJob& job, std::int64_t row, Index col)
+  SLIMSTEP_INLINE RowRun(const SlimJob& job, std::int64_t row, Index col)
       : job_(job), row_(row), col_(col) {}
 
   /// From an array with an element for each column.
@@ -67,23 +65,31 @@ class AnyRun {
   SLIMSTEP_INLINE void write(float* all, const Pack<float>& x) const { store(all, in_row(), x); }
 
   [[nodiscard]] SLIMSTEP_INLINE Pack<float> gradient() const {
-    return widen(fetch(job_.gradient, in_matrix()), job_.gradient.dtype);
+    const Input& input = Case::known(job_.gradient);
+    return widen(fetch(input, in_matrix()), input.dtype);
   }
 
-  /// These weights would take too many registers while they wait.
-  SLIMSTEP_INLINE void prefetch_weights() {}
+  /// `stored` is the job's weights as the case knows them.
+  [[nodiscard]] SLIMSTEP_INLINE typename Case::Format weights(const Weights& stored) const {
+    const std::int64_t run = row_ * ceil_div(job_.shard.cols, kRunLength) + col_ / kRunLength;
+    return {stored, in_matrix(), run, exists()};
+  }
 
-  SLIMSTEP_INLINE void step(const Pack<float>& x, StepScalars step) const {
-    const Format weights(job_.weights, in_matrix(),
-                         row_ * ceil_div(job_.shard.cols, kRunLength) + col_ / kRunLength);
+  SLIMSTEP_INLINE void step(const typename Case::Format& weights, const Pack<float>& x,
+                            StepScalars step) const {
+    if (!exists()) return;
     const Pack<float> w = weights.values();
     weights.write(pack_of([&](int i) { return stepped(w[i], x[i], step); }),
                   Positions(job_.shard, row_, in_row()).all());
   }
 
  private:
+  [[nodiscard]] SLIMSTEP_INLINE Index left() const {
+    return static_cast<Index>(job_.shard.cols) - col_;
+  }
+  [[nodiscard]] SLIMSTEP_INLINE bool exists() const { return left() > 0; }
   [[nodiscard]] SLIMSTEP_INLINE Slice in_row() const {
-    return {col_, job_.shard.cols, stride_for(job_.shard.cols)};
+    return Case::slice(col_, static_cast<int>(lesser<Index>(left(), kRunLength)), job_.shard.cols);
   }
   [[nodiscard]] SLIMSTEP_INLINE Slice in_matrix() const {
     return in_row().from(-row_ * job_.shard.cols);
@@ -94,79 +100,10 @@ class AnyRun {
   Index col_;
 };
 
-/// The same for the usual case, with nothing left to test: bf16, aligned, and rounded with noise.
-class Bf16Run {
- public:
-  using Index = int;
-  static constexpr bool kFitsRegisters = true;
-
-  static bool serves(const SlimJob& job) {
-    auto is_aligned = [](const void* it) { return reinterpret_cast<std::uintptr_t>(it) % 16 == 0; };
-    return job.gradient.dtype == Dtype::BF16 && job.weights.dtype == Dtype::BF16 &&
-           !job.weights.is_int8() && job.weights.stochastic && job.shard.cols % kPack == 0 &&
-           job.shard.cols < (1 << 30) && is_aligned(job.gradient.data) &&
-           is_aligned(job.weights.data) && is_aligned(job.partials) &&
-           is_aligned(job.col_averages + job.shard.col_offset);
-  }
-
-  SLIMSTEP_INLINE Bf16Run(const SlimJob& job, std::int64_t row, Index col)
-      : job_(job), row_(row), col_(col + lane_offset()) {}
-
-  [[nodiscard]] SLIMSTEP_INLINE Pack<float> read(const float* all) const {
-    return from_sector(get(reinterpret_cast<const Sector*>(all + col_), is_present()));
-  }
-  SLIMSTEP_INLINE void write(float* all, const Pack<float>& x) const {
-    if (is_present()) put(reinterpret_cast<Sector*>(all + col_), as_sector(x));
-  }
-
-  [[nodiscard]] SLIMSTEP_INLINE Pack<float> gradient() const {
-    return widened(get(static_cast<const uint4*>(job_.gradient.data) + pack(), is_present()));
-  }
-
-  SLIMSTEP_INLINE void prefetch_weights() {
-    weights_ = get(static_cast<const uint4*>(job_.weights.data) + pack(), is_present());
-  }
-
-  SLIMSTEP_INLINE void step(const Pack<float>& x, StepScalars step) const {
-    const Pack<float> w = widened(weights_);
-    const auto first = static_cast<Bits>(job_.shard.global_index(row_, col_));
-    auto code = [&](int i) {
-      return encode_weight(stepped(w[i], x[i], step), Dtype::BF16, /*stochastic=*/true,
-                           rounding_noise(first + i, job_.weights.noise_seed));
-    };
-    auto pair = [&](int i) { return code(i) | code(i + 1) << 16; };
-    if (!is_present()) return;
-    put(static_cast<uint4*>(job_.weights.data) + pack(), {pair(0), pair(2), pair(4), pair(6)});
-  }
-
- private:
-  [[nodiscard]] SLIMSTEP_INLINE bool is_present() const {
-    return col_ < static_cast<int>(job_.shard.cols);
-  }
-  [[nodiscard]] SLIMSTEP_INLINE std::uint64_t pack() const {
-    return static_cast<std::uint64_t>(row_ * job_.shard.cols + col_) / kPack;
-  }
-  static SLIMSTEP_INLINE Pack<float> widened(uint4 words) {
-    Pack<Bits> raw{};
-    unpack(words, raw, 0);
-    return widen(raw, Dtype::BF16);
-  }
-
-  const SlimJob& job_;
-  std::int64_t row_;
-  Index col_;
-  uint4 weights_{};
-};
-
-template <class Format>
-bool AnyRun<Format>::serves(const SlimJob& job) {
-  return job.weights.is_int8() == Format::kHasRanges && !Bf16Run::serves(job);
-}
-
-/// Each thread's own packs in shared memory. Their halves lie apart, so that no banks conflict.
+/// Each thread's own packs in shared memory: the held packs' column sums, and then their X or, if
+/// that is in registers, their column factors. Halves lie apart, so that no banks conflict.
 struct SharedPacks {
-  static constexpr int kCount = 4;
-  uint4 halves[kCount][2][kThreads];
+  uint4 halves[2 * kHeldPacks][2][kThreads];
 
   [[nodiscard]] SLIMSTEP_INLINE Pack<float> read(int k, int thread = thread_index()) const {
     return from_sector({halves[k][0][thread], halves[k][1][thread]});
@@ -178,8 +115,10 @@ struct SharedPacks {
   }
 };
 
+/// With `fmaf`, or the compiler keeps the squares that measured the row, in as many registers
+/// again.
 SLIMSTEP_INLINE Pack<float> with_squares(const Pack<float>& sums, const Pack<float>& x) {
-  return pack_of([&](int i) { return sums[i] + x[i] * x[i]; });
+  return pack_of([&](int i) { return fmaf(x[i], x[i], sums[i]); });
 }
 
 /// What all threads know, and have no registers for.
@@ -192,11 +131,10 @@ struct Common {
 };
 
 /// A block's work on its band of rows.
-template <class Run>
+template <class Case>
 struct Sweep {
+  using Run = RowRun<Case>;
   using Index = typename Run::Index;
-  /// Shared memory has the first packs' column sums, and X unless that is in registers.
-  static constexpr int kSharedSums = SharedPacks::kCount - (Run::kFitsRegisters ? 0 : kHeldPacks);
 
   const SlimJob& job;
   SharedPacks& shared;
@@ -211,20 +149,20 @@ struct Sweep {
   }
 
   SLIMSTEP_INLINE void clear_sums() const {
-    for (int k = 0; k < kSharedSums; ++k) shared.write(k, {});
-    for (Index k = kSharedSums; has(k); ++k) run(0, k).write(common.partial, {});
+    for (int k = 0; k < kHeldPacks; ++k) shared.write(k, {});
+    for (Index k = kHeldPacks; has(k); ++k) run(0, k).write(common.partial, {});
   }
 
   SLIMSTEP_INLINE void add_to_sums(Index k, const Pack<float>& x) const {
     const auto slot = static_cast<int>(k);
-    if (k < kSharedSums) return shared.write(slot, with_squares(shared.read(slot), x));
+    if (k < kHeldPacks) return shared.write(slot, with_squares(shared.read(slot), x));
     run(0, k).write(common.partial, with_squares(run(0, k).read(common.partial), x));
   }
 
   /// The first team adds up all teams' sums.
   SLIMSTEP_INLINE void write_sums() const {
     __syncthreads();
-    for (int k = 0; team.first_warp() == 0 && k < kSharedSums && has(k); ++k) {
+    for (int k = 0; team.first_warp() == 0 && k < kHeldPacks && has(k); ++k) {
       Pack<float> total{};
       for (int thread = thread_index(); thread < kThreads; thread += team.warps() * kWarpSize) {
         const Pack<float> sums = shared.read(k, thread);
@@ -234,11 +172,22 @@ struct Sweep {
     }
   }
 
-  /// X
-  [[nodiscard]] SLIMSTEP_INLINE Pack<float> scaled(const Run& run) const {
-    const Pack<float> g = run.gradient();
+  [[nodiscard]] SLIMSTEP_INLINE Pack<float> factors(const Run& run) const {
     const Pack<float> averages = run.read(job.col_averages + job.shard.col_offset);
-    return pack_of([&](int i) { return g[i] * common.columns.factor(averages[i]); });
+    return pack_of([&](int i) { return common.columns.factor(averages[i]); });
+  }
+
+  SLIMSTEP_INLINE void keep_factors() const {
+    for (int k = 0; Run::kFitsRegisters && k < kHeldPacks; ++k) {
+      shared.write(kHeldPacks + k, factors(run(0, k)));
+    }
+  }
+
+  /// X
+  [[nodiscard]] static SLIMSTEP_INLINE Pack<float> scaled(const Run& run,
+                                                          const Pack<float>& factors) {
+    const Pack<float> g = run.gradient();
+    return pack_of([&](int i) { return g[i] * factors[i]; });
   }
 
   /// Returns whether the row is to be stepped, and gives `sum` that of all its shards.
@@ -258,48 +207,62 @@ struct Sweep {
   SLIMSTEP_INLINE void take_row(std::int64_t row, bool is_own, int turn) const {
     constexpr int kInRegisters = Run::kFitsRegisters ? kHeldPacks : 0;
     float sum = 0;
-    auto measured = [&](const Run& run) {
-      const Pack<float> x = scaled(run);
+    auto measured = [&](const Pack<float>& x) {
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) sum += x[i] * x[i];
       return x;
     };
-    Run runs[kHeldPacks] = {run(row, 0), run(row, 1)};
+    const Run runs[kHeldPacks] = {run(row, 0), run(row, 1)};
     Pack<float> held[kHeldPacks];
     SLIMSTEP_UNROLL
-    for (int k = 0; k < kInRegisters; ++k) held[k] = measured(runs[k]);
+    for (int k = 0; k < kInRegisters; ++k)
+      held[k] = measured(scaled(runs[k], shared.read(kHeldPacks + k)));
     SLIMSTEP_ROLLED
     for (Index k = kInRegisters; has(k); ++k) {
-      const Pack<float> x = measured(run(row, k));
-      if (k < kHeldPacks) shared.write(kSharedSums + static_cast<int>(k), x);
+      const Pack<float> x = measured(scaled(run(row, k), factors(run(row, k))));
+      if (!Run::kFitsRegisters && k < kHeldPacks) shared.write(kHeldPacks + static_cast<int>(k), x);
     }
-    SLIMSTEP_UNROLL
-    for (int k = 0; k < kInRegisters; ++k) runs[k].prefetch_weights();
+    const Weights& stored = Case::known(job.weights);
+    auto early = [&](int k) {
+      if constexpr (Run::kFitsRegisters)
+        return runs[k].weights(stored);
+      else
+        return k;
+    };
+    const decltype(early(0)) weights[] = {early(0), early(1)};
     sum = team.sum(sum, turn);
     if (!is_own || !note_sum(row, sum)) return;
 
     const StepScalars step{common.rows.step_size(job, job.row_averages[row], sum), job.step.shrink};
-    SLIMSTEP_UNROLL
-    for (int k = 0; k < kInRegisters; ++k) {
-      add_to_sums(k, held[k]);
-      if (!job.is_survey) runs[k].step(held[k], step);
+    if constexpr (Run::kFitsRegisters) {
+      SLIMSTEP_UNROLL
+      for (int k = 0; k < kHeldPacks; ++k) {
+        add_to_sums(k, held[k]);
+        if (!job.is_survey) runs[k].step(weights[k], held[k], step);
+      }
     }
     SLIMSTEP_ROLLED
     for (Index k = kInRegisters; has(k); ++k) {
-      Run later = run(row, k);
-      later.prefetch_weights();
-      const Pack<float> x =
-          k < kHeldPacks ? shared.read(kSharedSums + static_cast<int>(k)) : scaled(later);
+      const Run later = run(row, k);
+      const Pack<float> x = !Run::kFitsRegisters && k < kHeldPacks
+                                ? shared.read(kHeldPacks + static_cast<int>(k))
+                                : scaled(later, factors(later));
       add_to_sums(k, x);
-      if (!job.is_survey) later.step(x, step);
+      if (!job.is_survey) later.step(later.weights(stored), x, step);
     }
   }
 };
 
-template <class Run>
+template <class Case>
 struct SweepTasks {
+  static bool serves(const SlimJob& job) {
+    return (!Case::kIsKnown || job.shard.cols < (1 << 30)) &&
+           fit<Case>(job.weights, job.gradient, job.shard.cols, job.partials,
+                     job.col_averages + job.shard.col_offset);
+  }
+
   static std::int64_t count(const SlimJob& job) {
-    return job.stage != SlimStage::Averages && Run::serves(job) ? slim_bands(job.shard) : 0;
+    return job.stage != SlimStage::Averages ? slim_bands(job.shard) : 0;
   }
 
   static SLIMSTEP_INLINE void run(const SlimJob& job, std::int64_t band) {
@@ -312,11 +275,13 @@ struct SweepTasks {
                 static_cast<int>(rows.size()), job.partials + band * job.shard.cols};
     }
     __syncthreads();
-    const Sweep<Run> sweep{job, shared, Team(job.shard.cols), common};
+    const Sweep<Case> sweep{job, shared, Team(job.shard.cols), common};
     sweep.clear_sums();
+    sweep.keep_factors();
     for (int turn = 0; sweep.team.row(turn, 0) < common.row_count; ++turn) {
       const int own = sweep.team.row(turn, warp_index());
-      sweep.take_row(common.first_row + lesser(own, common.row_count - 1), own < common.row_count,
+      const Sweep<Case> again{afresh(job), shared, sweep.team, common};
+      again.take_row(common.first_row + lesser(own, common.row_count - 1), own < common.row_count,
                      turn % 2);
     }
     sweep.write_sums();
@@ -369,9 +334,7 @@ struct AverageTasks {
 }  // namespace
 
 void slim(std::span<const SlimJob> jobs, const Queue& queue) {
-  for_each_task<SweepTasks<Bf16Run>>(jobs, queue);
-  for_each_task<SweepTasks<AnyRun<FloatWeights>>>(jobs, queue);
-  for_each_task<SweepTasks<AnyRun<ByteWeights>>>(jobs, queue);
+  for_each_case<SweepTasks, Bf16Case, Int8Case, AnyFloatCase, AnyInt8Case>(jobs, queue);
   for_each_task<ColumnTasks>(jobs, queue);
   for_each_task<AverageTasks>(jobs, queue);
 }

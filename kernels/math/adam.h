@@ -18,7 +18,7 @@ SLIMSTEP_INLINE MomentPair advanced(const MomentPair& last, Floats x, const Adam
 
 /// N
 SLIMSTEP_INLINE Floats direction_of(const MomentPair& moments, const AdamScalars& adam) {
-  return moments.first / (square_root(moments.second) + adam.eps);
+  return quotient(moments.first, square_root(moments.second) + adam.eps);
 }
 
 /// Advances the moments and returns N. Lanes that are not `usable` keep theirs, and give zero.

@@ -9,20 +9,20 @@
 
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 
-inline constexpr std::uint32_t kLargestRoot = 127;
+inline constexpr float kLargestRoot = 127;
 inline constexpr float kLargestSquared = kLargestRoot * kLargestRoot;
 static_assert(kLargestSquared * (1 / kLargestSquared) == 1, "the largest M must decode exactly");
 
 inline constexpr std::uint32_t kSecondSteps = 254;
 
-/// The extremes of the moments seen so far. They are held as bits, which order as the sizes do.
+/// The extremes of the moments seen so far. Those of V are bits, which order as the sizes do.
 struct MomentRange {
-  Bits first_most{};
+  Floats first_most{};
   Bits second_most{};
   Bits second_least_less_one = ~Bits{};  ///< A zero wraps round to the top, and so never counts.
 
   SLIMSTEP_INLINE void add(const MomentPair& pair) {
-    first_most = greater(first_most, as_bits(magnitude(pair.first)));
+    first_most = larger_of(first_most, magnitude(pair.first));
     second_most = greater(second_most, as_bits(pair.second));
     second_least_less_one = lesser(second_least_less_one, as_bits(pair.second) - 1U);
   }
@@ -40,11 +40,9 @@ class Codebook {
   /// Covers the lanes' ranges together. On a GPU the whole warp must call it.
   static SLIMSTEP_INLINE MomentScales scales_for(const MomentRange& range) {
     constexpr std::uint32_t kWidest = 32U << 23;  // a factor of 2^32
-    auto most = [](auto a, auto b) { return greater(a, b); };
-    auto least = [](auto a, auto b) { return lesser(a, b); };
-    const float first = scalar_float(across_lanes(range.first_most, most));
-    const std::uint32_t top = across_lanes(range.second_most, most);
-    std::uint32_t bottom = across_lanes(range.second_least_less_one, least) + 1;
+    const float first = scalar_float(most_of_lanes(as_bits(range.first_most)));
+    const std::uint32_t top = most_of_lanes(range.second_most);
+    std::uint32_t bottom = ~most_of_lanes(~range.second_least_less_one) + 1;
     if (top - bottom > kWidest) bottom = top - kWidest;
     // On a code exactly, so that encoding what was decoded gives the same codes and scales.
     bottom = greater(bottom, top - lesser(top, kSecondSteps * spacing(top, bottom)));
@@ -54,26 +52,37 @@ class Codebook {
 
   /// M's codes come sign-extended.
   [[nodiscard]] SLIMSTEP_INLINE MomentPair decode(const CodePair& codes) const {
+    const MomentPair pair = decode_in_units(codes);
+    return {pair.first * (1 / kLargestSquared) * first_most_, pair.second};
+  }
+
+  /// The same with M in `first_unit`s. Folding that into β1 spares two products an element.
+  [[nodiscard]] SLIMSTEP_INLINE MomentPair decode_in_units(const CodePair& codes) const {
     const Floats root = to_floats(codes.first);
     const Bits second = codes.second * spacing_ + (top_ - (kSecondSteps + 1) * spacing_);
-    return {root * magnitude(root) * (1 / kLargestSquared) * first_most_,
-            as_floats(zero_with(second, codes.second))};
+    return {root * magnitude(root), as_floats(zero_with(second, codes.second))};
+  }
+
+  [[nodiscard]] SLIMSTEP_INLINE float first_unit() const {
+    return first_most_ * (1 / kLargestSquared);
   }
 
   [[nodiscard]] SLIMSTEP_INLINE CodePair encode(const MomentPair& pair, Bits noise) const {
-    // ⌊√(x − u·(1 − u)) + u⌋ rounds up with a chance that is linear in x. ⌊√x + u⌋ would be biased.
-    // u stays clear of 1, so that a rounding error cannot take the largest M up a code.
-    const Floats u = to_floats(noise) * 0x1.FFEp-33F + 0.5F;
-    const Floats squared =
-        magnitude(pair.first) * (first_most_ > 0 ? kLargestSquared / first_most_ : 0) + (u * u - u);
-    const Bits root = truncated(square_root(positive_part(squared)) + u);
+    // With c within ±½, √(x + c² − ¼) + c rounds up with a chance that is linear in x, where √x + c
+    // would be biased. c stays clear of ½, so that no rounding error takes the largest M up a code.
+    // Here all is in shares of the largest code.
+    const Floats c = to_floats(noise) * (0x1.FFEp-33F / kLargestRoot);
+    const Floats share = magnitude(pair.first) * (first_most_ > 0 ? quotient(1, first_most_) : 0) +
+                         (c * c - 0.25F / kLargestSquared);
+    const Floats root = rough_root(positive_share(share)) + c;
 
     // The noise's low bits, as a number in [1, 2), count the steps from 1.
     const Bits bits = as_bits(pair.second);
-    const Floats steps = to_floats(top_ - bits) * (1 / static_cast<float>(spacing_)) +
+    const Floats steps = to_floats(top_ - bits) * quotient(1, static_cast<float>(spacing_)) +
                          as_floats((noise & 0x7FFF80U) | 0x3F800000U);
-    const Bits second = (kSecondSteps + 2) - lesser(truncated(steps), splat(kSecondSteps + 1));
-    return {negated_with(root, pair.first), zero_with(second, bits)};
+    const Bits second = (kSecondSteps + 2) - saturated_byte(steps);
+    return {nearest_byte(root * with_sign_of(splat(kLargestRoot), pair.first)),
+            zero_with(second, bits)};
   }
 
  private:

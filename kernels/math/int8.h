@@ -16,10 +16,10 @@ class Levels {
  public:
   /// Takes each lane's extremes. On a GPU the whole warp must call it.
   SLIMSTEP_INLINE Levels(Floats least, Floats most)
-      : least_(across_lanes(least, [](auto a, auto b) { return lesser(a, b); })),
-        span_(across_lanes(most, [](auto a, auto b) { return greater(a, b); }) - least_),
+      : least_(-most_of_lanes(-least)),
+        span_(most_of_lanes(most) - least_),
         // The reciprocal of a smaller span could overflow, so such a run is taken as constant.
-        density_(span_ > 1e-30F ? kTopLevel / span_ : 0) {}
+        density_(span_ > 1e-30F ? quotient(kTopLevel, span_) : 0) {}
 
   [[nodiscard]] SLIMSTEP_INLINE AffineRange range() const {
     return {span_ * (1 / kTopLevel), least_};
@@ -29,7 +29,7 @@ class Levels {
   [[nodiscard]] SLIMSTEP_INLINE Bits encode(Floats x, bool stochastic, Bits noise) const {
     // The noise is read as signed, so it lies either side of the half that rounds to nearest.
     const Floats shift = to_floats(noise) * (stochastic ? 0x1p-32F : 0) + 0.5F;
-    return lesser(truncated((x - least_) * density_ + shift), splat(255U));
+    return saturated_byte((x - least_) * density_ + shift);
   }
 
  private:

@@ -15,9 +15,9 @@ inline constexpr std::uint32_t kSignBit = 0x80000000U;
 // Subtracting zero broadcasts and, unlike adding it, compiles to nothing more.
 SLIMSTEP_INLINE Floats splat(float x) { return x - Floats{}; }
 SLIMSTEP_INLINE Bits splat(std::uint32_t x) { return x - Bits{}; }
-SLIMSTEP_INLINE Floats magnitude(Floats x) { return as_floats(as_bits(x) & ~kSignBit); }
-SLIMSTEP_INLINE Floats with_sign_of(Floats positive, Floats source) {
-  return as_floats(as_bits(positive) | (as_bits(source) & kSignBit));
+/// x, negated where `source` has its sign set.
+SLIMSTEP_INLINE Floats with_sign_of(Floats x, Floats source) {
+  return as_floats(as_bits(x) ^ (as_bits(source) & kSignBit));
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

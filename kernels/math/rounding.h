@@ -33,9 +33,10 @@ SLIMSTEP_INLINE Bits finite_to_bf16(Floats x, Bits noise) { return (as_bits(x) +
 /// The noise that makes `finite_to_bf16` round to nearest, ties to even.
 SLIMSTEP_INLINE Bits nearest_bf16_noise(Floats x) { return 0x7FFFU + ((as_bits(x) >> 16) & 1U); }
 
-SLIMSTEP_INLINE Bits to_bf16(Floats x, Bits noise) {
+/// The code is the result's high half.
+SLIMSTEP_INLINE Bits bf16_above(Floats x, Bits noise) {
   // The carry out of a NaN's mantissa would turn it into a zero.
-  return x == x ? finite_to_bf16(x, noise) : splat(0x7FC0U);
+  return x == x ? as_bits(x) + noise : splat(0x7FC00000U);
 }
 
 #ifndef SLIMSTEP_HARDWARE_F16
@@ -67,10 +68,14 @@ SLIMSTEP_INLINE Bits to_f16(Floats x, Bits noise) {
   return nearest_f16(size < 65504.0F ? with_sign_of(rounded, x) : x);
 }
 
+SLIMSTEP_INLINE Bits bf16_weight_above(Floats x, bool stochastic, Bits noise) {
+  return bf16_above(x, stochastic ? noise >> 16 : nearest_bf16_noise(x));
+}
+
 /// The code that a 16-bit weight is stored as.
 SLIMSTEP_INLINE Bits encode_weight(Floats x, Dtype dtype, bool stochastic, Bits noise) {
-  if (!stochastic) return dtype == Dtype::F16 ? nearest_f16(x) : to_bf16(x, nearest_bf16_noise(x));
-  return dtype == Dtype::F16 ? to_f16(x, noise >> 16) : to_bf16(x, noise >> 16);
+  if (dtype == Dtype::BF16) return bf16_weight_above(x, stochastic, noise) >> 16;
+  return stochastic ? to_f16(x, noise >> 16) : nearest_f16(x);
 }
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

@@ -1,6 +1,7 @@
 // Stands in for kernels/cuda/common/runtime.cuh and for the names that nvcc has built in.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -46,6 +47,15 @@ T exchange(T value, int distance) {
   return value;
 }
 
+inline std::uint32_t most_of_lanes(std::uint32_t x) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    x = std::max(x, exchange(x, distance));
+  }
+  return x;
+}
+
+inline bool any_lane(bool x) { return most_of_lanes(x ? 1 : 0) != 0; }
+
 struct Sector {
   uint4 low, high;
 };
@@ -57,12 +67,38 @@ T get(const T* from, bool present = true) {
 }
 
 template <class T>
-void put(T* to, const T& value, bool present = true) {
+void put(T* to, const T& value, bool present) {
   if (emulator::Traffic::is_watched()) emulator::Traffic::note({to, sizeof(T), true, present});
   if (present) *to = value;
 }
 
+inline std::uint32_t byte_in(std::uint32_t word, int index) { return word >> (8 * index) & 0xFFU; }
+
+inline std::uint32_t signed_byte_in(std::uint32_t word, int index) {
+  return (byte_in(word, index) ^ 0x80U) - 0x80U;
+}
+
+inline std::uint32_t halves_of(std::uint32_t a, std::uint32_t b, int half) {
+  return (a >> (16 * half) & 0xFFFFU) | b >> (16 * half) << 16;
+}
+
+inline std::uint32_t low_bytes(std::uint32_t a, std::uint32_t b, std::uint32_t c, std::uint32_t d) {
+  return (a & 0xFFU) | (b & 0xFFU) << 8 | (c & 0xFFU) << 16 | d << 24;
+}
+
+inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0 : x; }
 inline float inverse_root(float x) { return 1 / std::sqrt(x); }
+inline std::uint32_t saturated_byte(float x) {
+  return x > 0 ? static_cast<std::uint32_t>(std::min(x, 255.0F)) : 0;
+}
+inline float positive_share(float x) { return std::clamp(x, 0.0F, 1.0F); }
+inline float rough_root(float x) { return std::sqrt(flushed(x)); }
+inline float quotient(float x, float divisor) { return x * flushed(1 / flushed(divisor)); }
+
+template <class Job>
+const Job& afresh(const Job& job) {
+  return job;
+}
 
 inline int count_bits(std::uint32_t x) { return std::popcount(x); }
 

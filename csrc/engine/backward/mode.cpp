@@ -2,7 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "csrc/engine/clipping/norms.h"
 #include "csrc/engine/engine.h"
 
 namespace slimstep::detail {
@@ -84,8 +83,7 @@ void BackwardMode::restart() {
   micro_batches_ = 0;
   held_.clear();
   stepped_.clear();
-  squared_norm_.reset();
-  finite_squared_norm_.reset();
+  norm_sum_ = {};
   pass_.reset();
 }
 
@@ -230,11 +228,11 @@ std::vector<Param*> BackwardMode::take_stepped(Params all) {
 
 std::vector<Param*> BackwardMode::finish(Params all) {
   apply(all);
-  if (!squared_norm_.defined()) {
+  if (!norm_sum_.has_terms()) {
     restart();
     return {};
   }
-  const at::Tensor& norm = engine_.grad_norm = squared_norm_.clamp_min(0).sqrt();
+  const at::Tensor& norm = engine_.grad_norm = norm_sum_.norm();
   const at::Tensor fallback =
       finite_norm.defined() ? finite_norm.to(norm.device()) : at::zeros_like(norm);
   finite_norm = at::where(norm.isfinite(), norm, fallback);
@@ -262,24 +260,21 @@ void BackwardMode::apply(Params params) {
     param->rule().split_step(*param, accumulation_steps_, options);
     originals.emplace_back(param, std::exchange(param->options, &options));
   }
-  engine_.update(due, {[&](const auto& sums) { return clip(sums, max_norm); },
-                       /*measures_apart=*/true});
+  engine_.update(due, {[&](const auto& terms) { return clip(terms, max_norm); },
+                       /*is_exact=*/false});
   for (Param* param : due) {
     param->leaf.mutable_grad().reset();
     stepped_.insert(param->id());
   }
 }
 
-at::Tensor BackwardMode::clip(const std::vector<at::Tensor>& sums, std::optional<double> max_norm) {
-  for (const at::Tensor& squared : sums) {
-    add_to(squared_norm_, squared);
-    // One bad gradient is skipped, and must not clip all the others to nothing.
-    add_to(finite_squared_norm_, squared.nan_to_num(0, 0, 0));
+at::Tensor BackwardMode::clip(const std::vector<at::Tensor>& terms,
+                              std::optional<double> max_norm) {
+  at::Tensor factor;
+  for (const at::Tensor& term : terms) {
+    factor = norm_sum_.add(term, max_norm.value_or(1), /*is_exact=*/false, finite_norm);
   }
-  if (!max_norm || std::isinf(*max_norm)) return {};
-  at::Tensor estimate = finite_squared_norm_.clamp_min(0).sqrt();
-  if (finite_norm.defined()) estimate = estimate.maximum(finite_norm.to(estimate.device()));
-  return clipping_factor(estimate, *max_norm);
+  return !max_norm || std::isinf(*max_norm) ? at::Tensor() : factor;
 }
 
 }  // namespace slimstep::detail

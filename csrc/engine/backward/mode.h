@@ -4,6 +4,7 @@
 
 #include "csrc/engine/backward/graph.h"
 #include "csrc/engine/backward/marker.h"
+#include "csrc/engine/clipping/norms.h"
 
 namespace slimstep::detail {
 
@@ -71,7 +72,7 @@ class BackwardMode {
   void notice_cleared_gradients(Params all, std::int64_t new_gradients);
   void apply(Params params);
   /// Adds squared norms to the step's, and returns the factor for their gradients, if any.
-  at::Tensor clip(const std::vector<at::Tensor>& sums, std::optional<double> max_norm);
+  at::Tensor clip(const std::vector<at::Tensor>& terms, std::optional<double> max_norm);
 
   Engine& engine_;
   bool is_on_ = false;
@@ -84,10 +85,10 @@ class BackwardMode {
 
   std::int64_t micro_batches_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  ///< The window's gradients.
-  /// These three are of this step so far, and outlast a backward pass that fails. Where each pass
+  /// These two are of this step so far, and outlast a backward pass that fails. Where each pass
   /// steps, the first is of this pass.
   ska::flat_hash_set<const void*> stepped_;
-  at::Tensor squared_norm_, finite_squared_norm_;
+  NormSum norm_sum_;
 
   std::int64_t dropped_windows_ = 0, unsynced_windows_ = 0;
   bool loop_calls_step_ = false;

@@ -10,6 +10,8 @@
 namespace slimstep::detail {
 namespace {
 
+/// The kernel adds them up in one block of threads.
+constexpr std::int64_t kMostFloatsOfATerm = 1 << 16;
 constexpr Ranks kOtherShards = kOtherMatrices | kOtherParts;
 
 bool are_summed_alike(const Param& a, const Param& b) {
@@ -72,10 +74,18 @@ void Norms::measure(Set& set) {
   pass.run();
 }
 
-std::vector<at::Tensor> Norms::sums() const {
+std::vector<at::Tensor> Norms::terms() const {
   std::vector<at::Tensor> sums;
   std::vector<Partial> partials;
   for (const Set& set : sets_) {
+    const auto is_plain = [](const Param* it) {
+      return !it->accumulated && it->layout.placement == nullptr;
+    };
+    if (set.norms.numel() <= kMostFloatsOfATerm &&
+        std::all_of(set.params.begin(), set.params.end(), is_plain)) {
+      sums.push_back(set.norms);
+      continue;
+    }
     const at::Tensor& sum = sums.emplace_back(set.norms.sum(at::kDouble));
     for (const Param* param : set.params) {
       if (!param->accumulated) continue;
@@ -105,15 +115,28 @@ std::optional<double> max_grad_norm_of(Params all) {
   return first;
 }
 
-at::Tensor clipping_factor(const at::Tensor& norm, double max_norm) {
-  // The kernels square it in fp32.
-  constexpr double kLeast = 1e-18;
-  const at::Tensor factor = norm.add(1e-6).reciprocal().mul(max_norm).clamp(kLeast, 1);
-  return factor.add(norm, /*alpha=*/0).to(at::kFloat);  // 0·∞ is NaN.
-}
-
-void add_to(at::Tensor& total, const at::Tensor& term) {
-  total = total.defined() ? total.add(term.to(total.device())) : term;
+at::Tensor NormSum::add(const at::Tensor& term, double max_norm, bool is_exact,
+                        const at::Tensor& least_norm) {
+  if (!has_terms()) so_far_ = at::zeros({2}, term.options().dtype(at::kDouble));
+  const at::Device device = so_far_.device();
+  const c10::DeviceGuard guard(device);
+  auto here = [&](const at::Tensor& it) {
+    return it.defined() && it.device() != device ? it.to(device) : it;
+  };
+  const at::Tensor own = here(term);
+  const at::Tensor least = here(least_norm);
+  const bool is_summed = own.scalar_type() == at::kDouble;
+  at::Tensor factor = at::empty({}, at::dtype(at::kFloat).device(device));
+  ops::Device::open(device).run_one(
+      &kernels::Backend::clip, {.squares = is_summed ? nullptr : own.data_ptr<float>(),
+                                .count = is_summed ? 0 : own.numel(),
+                                .summed = is_summed ? own.data_ptr<double>() : nullptr,
+                                .so_far = ops::element<kernels::NormSoFar>(so_far_),
+                                .is_exact = is_exact,
+                                .least_norm = least.defined() ? least.data_ptr<double>() : nullptr,
+                                .max_norm = max_norm,
+                                .factor = factor.data_ptr<float>()});
+  return factor;
 }
 
 }  // namespace slimstep::detail

@@ -11,8 +11,9 @@ class Norms {
   /// With `apart`, each parameter gets a sum of its own.
   Norms(const std::vector<Param*>& params, bool apart);
 
-  /// Squared norms as fp64 scalars, summed over each parameter's shards, that add up to the whole.
-  [[nodiscard]] std::vector<at::Tensor> sums() const;
+  /// Terms that add up to the squared norm: fp64 scalars that are summed over the parameters'
+  /// shards or, where they are few and need no more than adding up, the floats as they are.
+  [[nodiscard]] std::vector<at::Tensor> terms() const;
 
  private:
   /// Parameters that are on one device, and cut among the same ranks.
@@ -29,10 +30,20 @@ class Norms {
 /// The `max_grad_norm` of all groups. Throws if they disagree.
 std::optional<double> max_grad_norm_of(Params all);
 
-/// An fp32 scalar, as `clip_grad_norm_` has it. It is NaN if the norm is not finite.
-at::Tensor clipping_factor(const at::Tensor& norm, double max_norm);
+/// A step's squared norm, which grows term by term on the device of the first.
+class NormSum {
+ public:
+  /// Adds one of the terms of `Norms`, and returns the factor for the norm so far, as an fp32
+  /// scalar. `kernels::ClipJob` says what the others mean.
+  at::Tensor add(const at::Tensor& term, double max_norm, bool is_exact,
+                 const at::Tensor& least_norm = {});
 
-/// Adds a scalar, from any device, to a total that may be undefined.
-void add_to(at::Tensor& total, const at::Tensor& term);
+  [[nodiscard]] bool has_terms() const { return so_far_.defined(); }
+  /// An fp64 scalar.
+  [[nodiscard]] at::Tensor norm() const { return so_far_[0].clamp_min(0).sqrt(); }
+
+ private:
+  at::Tensor so_far_;
+};
 
 }  // namespace slimstep::detail

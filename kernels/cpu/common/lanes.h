@@ -5,6 +5,9 @@
 
 #ifdef __SSE2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#define SLIMSTEP_NEON
+#include <arm_neon.h>
 #endif
 
 #define SLIMSTEP_INLINE inline __attribute__((always_inline))
@@ -58,6 +61,8 @@ SLIMSTEP_INLINE float scalar_float(std::uint32_t x) { return same_bits<float>(x)
 #if defined(__AVX512F__)
 #define SLIMSTEP_HARDWARE_F16
 SLIMSTEP_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+SLIMSTEP_INLINE Floats larger_of(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+SLIMSTEP_INLINE Floats smaller_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 SLIMSTEP_INLINE Longs multiply_even(Longs a, Longs b) {
   return same_bits<Longs>(_mm512_mul_epu32(same_bits<__m512i>(a), same_bits<__m512i>(b)));
 }
@@ -80,6 +85,8 @@ SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
 #elif defined(__AVX2__)
 #define SLIMSTEP_HARDWARE_F16
 SLIMSTEP_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+SLIMSTEP_INLINE Floats larger_of(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+SLIMSTEP_INLINE Floats smaller_of(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 SLIMSTEP_INLINE Longs multiply_even(Longs a, Longs b) {
   return same_bits<Longs>(_mm256_mul_epu32(same_bits<__m256i>(a), same_bits<__m256i>(b)));
 }
@@ -101,7 +108,29 @@ SLIMSTEP_INLINE Bits widen(Bytes x) {
 SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
   return same_bits<Bits>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(same_bits<std::int64_t>(x))));
 }
+#elif defined(SLIMSTEP_NEON)
+#define SLIMSTEP_HARDWARE_F16
+SLIMSTEP_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+SLIMSTEP_INLINE Floats larger_of(Floats a, Floats b) { return vmaxq_f32(a, b); }
+SLIMSTEP_INLINE Floats smaller_of(Floats a, Floats b) { return vminq_f32(a, b); }
+SLIMSTEP_INLINE Longs multiply_even(Longs a, Longs b) {
+  return vmull_u32(vmovn_u64(a), vmovn_u64(b));
+}
+SLIMSTEP_INLINE Bits widen(Shorts x) { return vmovl_u16(x); }
+SLIMSTEP_INLINE Shorts narrow(Bits x) { return vmovn_u32(x); }
+SLIMSTEP_INLINE Floats from_f16(Shorts code) { return vcvt_f32_f16(vreinterpret_f16_u16(code)); }
+SLIMSTEP_INLINE Bits nearest_f16(Floats x) { return widen(vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+SLIMSTEP_INLINE Bits widen(Bytes x) {
+  return widen(
+      vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(same_bits<std::uint32_t>(x))))));
+}
+SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
+  const int8x8_t twice = vreinterpret_s8_u32(vdup_n_u32(same_bits<std::uint32_t>(x)));
+  return same_bits<Bits>(vmovl_s16(vget_low_s16(vmovl_s8(twice))));
+}
 #else
+SLIMSTEP_INLINE Floats larger_of(Floats a, Floats b) { return a > b ? a : b; }
+SLIMSTEP_INLINE Floats smaller_of(Floats a, Floats b) { return a < b ? a : b; }
 SLIMSTEP_INLINE Floats square_root(Floats x) {
 #ifdef __SSE2__
   return _mm_sqrt_ps(x);
@@ -126,6 +155,10 @@ SLIMSTEP_INLINE Bits widen_signed(Bytes x) {
 #endif
 
 SLIMSTEP_INLINE Floats inverse_root(Floats x) { return 1.0F / square_root(x); }
+
+SLIMSTEP_INLINE Floats rough_root(Floats x) { return square_root(x); }
+SLIMSTEP_INLINE Floats quotient(Floats x, Floats divisor) { return x / divisor; }
+SLIMSTEP_INLINE float quotient(float x, float divisor) { return x / divisor; }
 
 SLIMSTEP_INLINE Bytes to_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
 
@@ -158,15 +191,44 @@ SLIMSTEP_INLINE Bits four_to_bytes(const Bits (&x)[4]) {
   return same_bits<Bits>(_mm256_permutevar8x32_epi32(
       kSigned ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high),
       _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#elif defined(SLIMSTEP_NEON)
+  auto halves = [&](int i) SLIMSTEP_LAMBDA {
+    return vreinterpretq_u8_u16(
+        vuzp1q_u16(vreinterpretq_u16_u32(x[i]), vreinterpretq_u16_u32(x[i + 1])));
+  };
+  return vreinterpretq_u32_u8(vuzp1q_u8(halves(0), halves(2)));
 #else
   const Bytes bytes[] = {to_bytes(x[0]), to_bytes(x[1]), to_bytes(x[2]), to_bytes(x[3])};
   return __builtin_bit_cast(Bits, bytes);
 #endif
 }
 
-SLIMSTEP_INLINE Floats positive_part(Floats x) {
+SLIMSTEP_INLINE Floats magnitude(Floats x) { return as_floats(as_bits(x) & 0x7FFFFFFFU); }
+
+/// For an x that is at most 1.
+SLIMSTEP_INLINE Floats positive_share(Floats x) {
   const auto bits = same_bits<Ints>(x);
   return same_bits<Floats>(bits > 0 ? bits : Ints{});
+}
+
+/// Rounded down, and at most 255, for an x above −1.
+SLIMSTEP_INLINE Bits saturated_byte(Floats x) {
+  const Bits whole = truncated(x);
+  return whole < 255U ? whole : 255U - Bits{};
+}
+
+/// As a signed integer.
+SLIMSTEP_INLINE Bits nearest_byte(Floats x) {
+#if defined(__AVX512F__)
+  return same_bits<Bits>(_mm512_cvtps_epi32(x));
+#elif defined(__AVX2__)
+  return same_bits<Bits>(_mm256_cvtps_epi32(x));
+#elif defined(SLIMSTEP_NEON)
+  return same_bits<Bits>(vcvtnq_s32_f32(x));
+#else
+  // Beside this number a float's last place is 1, so the addition rounds.
+  return as_bits(x + 0x1.8p23F) - scalar_bits(0x1.8p23F);
+#endif
 }
 
 /// x, but zero where `source` is. As a signed integer, `source` must not be negative.
@@ -175,15 +237,6 @@ SLIMSTEP_INLINE Bits zero_with(Bits x, Bits source) {
   return same_bits<Bits>(_mm256_sign_epi32(same_bits<__m256i>(x), same_bits<__m256i>(source)));
 #else
   return source == 0U ? Bits{} : x;
-#endif
-}
-
-/// −x where `source` is negative. Where that is zero, x must be too.
-SLIMSTEP_INLINE Bits negated_with(Bits x, Floats source) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return same_bits<Bits>(_mm256_sign_epi32(same_bits<__m256i>(x), same_bits<__m256i>(source)));
-#else
-  return source < 0 ? -x : x;
 #endif
 }
 
@@ -261,6 +314,14 @@ SLIMSTEP_INLINE auto across_lanes(Vector x, Combine combine) {
   return x[0];
 }
 
+SLIMSTEP_INLINE std::uint32_t most_of_lanes(Bits x) {
+  return across_lanes(x, [](Bits a, Bits b) { return a > b ? a : b; });
+}
+
+SLIMSTEP_INLINE float most_of_lanes(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return larger_of(a, b); });
+}
+
 SLIMSTEP_INLINE float sum_lanes(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
@@ -333,6 +394,8 @@ SLIMSTEP_INLINE bool all_lanes(Mask mask) {
   return _mm256_movemask_ps(same_bits<__m256>(mask)) == 0xFF;
 #elif defined(__SSE2__)
   return _mm_movemask_ps(same_bits<__m128>(mask)) == 0xF;
+#elif defined(SLIMSTEP_NEON)
+  return vminvq_u32(same_bits<Bits>(mask)) != 0;
 #else
   return across_lanes(mask, [](Mask a, Mask b) { return a & b; }) != 0;
 #endif

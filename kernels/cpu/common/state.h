@@ -2,6 +2,8 @@
 // Without `kBoth` there is only a first moment, and the second reads as zero.
 #pragma once
 
+#include <optional>
+
 #include "kernels/cpu/common/access.h"
 #include "kernels/math/codec8.h"
 
@@ -26,43 +28,63 @@ class RunMoments {
                        SLIMSTEP_LAMBDA { set(j, pair); });
   }
 
+  std::optional<MomentScales> scales;  ///< For 8-bit codes, if whoever set the moments has them.
+
  private:
   alignas(64) float first_[kRunLength];
   alignas(64) float second_[kRunLength];
 };
 
+/// Gives a run's codes as `(offset, lanes)`.
+template <bool kBoth = true>
+SLIMSTEP_INLINE auto codes_of(const Moments& moments, Run run) {
+  const auto* first = static_cast<const std::int8_t*>(moments.first);
+  const auto* second = static_cast<const std::uint8_t*>(moments.second);
+  prefetch_codes(first, run);
+  if (kBoth) prefetch_codes(second, run);
+  return [=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA {
+    return CodePair{load_bytes(first + run.begin + j, lanes),
+                    kBoth ? load_bytes(second + run.begin + j, lanes) : Bits{}};
+  };
+}
+
 /// Calls `body(read)`, where `read(offset, lanes)` gives the moments at that offset in the run.
 template <bool kBoth = true, class Body>
-SLIMSTEP_INLINE void read_run(const Moments& moments, Run run, Body body) {
-  auto read_floats = [&]<class Element>(Element /*type*/) SLIMSTEP_LAMBDA {
+SLIMSTEP_INLINE void read_floats(const Moments& moments, Run run, Body body) {
+  auto read_as = [&]<class Element>(Element /*type*/) SLIMSTEP_LAMBDA {
     const Element* first = static_cast<const Element*>(moments.first) + run.begin;
     const Element* second = kBoth ? static_cast<const Element*>(moments.second) + run.begin : first;
     body([=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA {
       return MomentPair{stream(first + j, lanes), kBoth ? stream(second + j, lanes) : Floats{}};
     });
   };
-  if (moments.format == StateFormat::F32) return read_floats(float{});
-  if (moments.format == StateFormat::BF16) return read_floats(BFloat16{});
-  const auto* first = static_cast<const std::int8_t*>(moments.first);
-  const auto* second = static_cast<const std::uint8_t*>(moments.second);
-  prefetch_codes(first, run);
-  if (kBoth) prefetch_codes(second, run);
-  const Codebook codebook(moments.scales[run.index]);
-  body([=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA {
-    return codebook.decode({load_bytes(first + run.begin + j, lanes),
-                            kBoth ? load_bytes(second + run.begin + j, lanes) : Bits{}});
-  });
+  if (moments.format == StateFormat::F32) return read_as(float{});
+  read_as(BFloat16{});
 }
 
-template <bool kBoth>
-SLIMSTEP_INLINE void write_bytes(const Moments& moments, const Shard& shard, Run run,
-                                 const RunMoments& pairs) {
+/// The same for any format.
+template <bool kBoth = true, class Body>
+SLIMSTEP_INLINE void read_run(const Moments& moments, Run run, Body body) {
+  if (moments.format != StateFormat::Int8) return read_floats<kBoth>(moments, run, body);
+  const auto codes = codes_of<kBoth>(moments, run);
+  const Codebook codebook(moments.scales[run.index]);
+  body([=](std::int64_t j, int lanes) SLIMSTEP_LAMBDA { return codebook.decode(codes(j, lanes)); });
+}
+
+SLIMSTEP_INLINE MomentScales scales_of(const RunMoments& pairs, Run run) {
+  if (pairs.scales) return *pairs.scales;
   MomentRange range;
   map_vectors(
       0, run.size(), [&](std::int64_t j, int /*lanes*/) SLIMSTEP_LAMBDA { return pairs.at(j); },
       [&](std::int64_t /*j*/, int /*lanes*/, const MomentPair& pair)
           SLIMSTEP_LAMBDA { range.add(pair); });
-  const Codebook codebook(moments.scales[run.index] = Codebook::scales_for(range));
+  return Codebook::scales_for(range);
+}
+
+template <bool kBoth>
+SLIMSTEP_INLINE void write_bytes(const Moments& moments, const Shard& shard, Run run,
+                                 const RunMoments& pairs) {
+  const Codebook codebook(moments.scales[run.index] = scales_of(pairs, run));
   auto* first = static_cast<std::int8_t*>(moments.first);
   auto* second = static_cast<std::uint8_t*>(moments.second);
   with_noise(shard, run, moments.stochastic, moments.noise_seed,

@@ -70,8 +70,8 @@ struct ByteWeights {
       Floats x = next(i, lanes, w);
       if (lanes < kLanes) x = is_present(lanes) ? x : splat(x[0]);
       changes |= is_present(lanes) ? as_bits(x) ^ as_bits(w) : Bits{};
-      least = lesser(least, x);
-      most = greater(most, x);
+      least = smaller_of(least, x);
+      most = larger_of(most, x);
       *slot++ = x;
     });
     // Encoding again could move a code or the range by a rounding error.

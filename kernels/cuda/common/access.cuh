@@ -1,8 +1,8 @@
 // A thread's 8 elements of a warp's run, moved 16 bytes at a time where rows are aligned.
 //
-// Types are chosen at run time, by branches that a whole block takes alike, so one launch serves a
-// bucket of mixed types. `fetch` only issues loads and `widen` converts them, so that a thread has
-// all of its loads in flight before it waits for the first.
+// Types are chosen by branches that a whole block takes alike, and that the compiler removes where
+// cases.cuh makes them constants. `fetch` only issues loads and `widen` converts them, so that a
+// thread has all of its loads in flight before it waits for the first.
 #pragma once
 
 #include "kernels/cuda/common/tasks.cuh"
@@ -30,23 +30,51 @@ SLIMSTEP_INLINE int up_to_a_pack(std::int64_t count) {
   return static_cast<int>(lesser<std::int64_t>(count, kPack));
 }
 
+SLIMSTEP_INLINE int up_to_a_run(std::int64_t count) {
+  return static_cast<int>(lesser<std::int64_t>(count, kRunLength));
+}
+
 /// Where a thread's elements are. `count` is below kPack, or zero, at the end of the data.
 struct Slice {
   std::int64_t index;
   int count;
   int stride = 1;
+  bool is_wide = false;  ///< Known to be aligned in every array, and whole or empty.
 
   SLIMSTEP_INLINE Slice(std::int64_t index, std::int64_t end)
       : index(index), count(up_to_a_pack(greater<std::int64_t>(end - index, 0))) {}
 
   /// This lane's share of the run that starts at `begin`.
   SLIMSTEP_INLINE Slice(std::int64_t begin, std::int64_t end, int stride)
-      : Slice(begin + lane_offset(), end) {
-    if (stride == 1) return;
-    const auto length = greater<std::int64_t>(lesser<std::int64_t>(end - begin, kRunLength), 0);
-    index = begin + lane_index();
-    count = (static_cast<int>(length) - lane_index() + kWarpSize - 1) / kWarpSize;
-    this->stride = stride;
+      : Slice(of_run(begin, up_to_a_run(greater<std::int64_t>(end - begin, 0)), stride)) {}
+
+  /// The same, where `left` elements follow `begin`. That may be more than a run, or negative.
+  static SLIMSTEP_INLINE Slice of_run(std::int64_t begin, int left, int stride) {
+    const int first = stride == 1 ? lane_offset() : lane_index();
+    const auto after = static_cast<unsigned>(greater(left - first, 0));
+    Slice slice(begin + first, 0);
+    slice.count = static_cast<int>(
+        lesser<unsigned>(stride == 1 ? after : (after + kWarpSize - 1) / kWarpSize, kPack));
+    slice.stride = stride;
+    return slice;
+  }
+
+  static SLIMSTEP_INLINE Slice wide(std::int64_t begin, int left) {
+    Slice slice(begin + lane_offset(), 0);
+    slice.count = lane_offset() < left ? kPack : 0;
+    slice.is_wide = true;
+    return slice;
+  }
+
+  [[nodiscard]] SLIMSTEP_INLINE bool is_present() const { return count != 0; }
+
+  /// Whether element `i` exists.
+  [[nodiscard]] SLIMSTEP_INLINE bool has(int i) const { return is_wide ? is_present() : i < count; }
+
+  [[nodiscard]] SLIMSTEP_INLINE Slice only_if(bool exists) const {
+    Slice kept = *this;
+    if (!exists) kept.count = 0;
+    return kept;
   }
 
   /// How far element `i` is from the first.
@@ -62,8 +90,8 @@ struct Slice {
 
 /// Whether one aligned access of `bytes` may start at `address`.
 SLIMSTEP_INLINE bool is_whole(const void* address, Slice slice, unsigned bytes = 16) {
-  return slice.count == kPack && slice.stride == 1 &&
-         reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
+  return slice.is_wide || (slice.count == kPack && slice.stride == 1 &&
+                           reinterpret_cast<std::uintptr_t>(address) % bytes == 0);
 }
 
 SLIMSTEP_INLINE void unpack(uint4 words, Pack<Bits>& into, int first) {
@@ -79,21 +107,21 @@ SLIMSTEP_INLINE Pack<Bits> fetch(const void* data, Dtype dtype, Slice slice) {
   if (dtype == Dtype::F32) {
     const float* from = static_cast<const float*>(data) + slice.index;
     if (is_whole(from, slice)) {
-      const Sector sector = get(reinterpret_cast<const Sector*>(from));
+      const Sector sector = get(reinterpret_cast<const Sector*>(from), slice.is_present());
       unpack(sector.low, raw, 0);
       unpack(sector.high, raw, 4);
     } else {
       SLIMSTEP_UNROLL
-      for (int i = 0; i < kPack; ++i) raw[i] = as_bits(get(from + slice.at(i), i < slice.count));
+      for (int i = 0; i < kPack; ++i) raw[i] = as_bits(get(from + slice.at(i), slice.has(i)));
     }
   } else {
     const std::uint16_t* from = static_cast<const std::uint16_t*>(data) + slice.index;
     if (is_whole(from, slice)) {
-      unpack(get(reinterpret_cast<const uint4*>(from)), raw, 0);
+      unpack(get(reinterpret_cast<const uint4*>(from), slice.is_present()), raw, 0);
     } else {
       SLIMSTEP_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        raw[i / 2] |= Bits{get(from + slice.at(i), i < slice.count)} << (i % 2 * 16);
+        raw[i / 2] |= Bits{get(from + slice.at(i), slice.has(i))} << (i % 2 * 16);
       }
     }
   }
@@ -133,10 +161,10 @@ SLIMSTEP_INLINE Sector as_sector(const Pack<float>& x) {
 SLIMSTEP_INLINE void store(void* data, Slice slice, const Pack<float>& x) {
   float* to = static_cast<float*>(data) + slice.index;
   if (is_whole(to, slice)) {
-    put(reinterpret_cast<Sector*>(to), as_sector(x));
+    put(reinterpret_cast<Sector*>(to), as_sector(x), slice.is_present());
   } else {
     SLIMSTEP_UNROLL
-    for (int i = 0; i < kPack; ++i) put(to + slice.at(i), x[i], i < slice.count);
+    for (int i = 0; i < kPack; ++i) put(to + slice.at(i), x[i], slice.has(i));
   }
 }
 
@@ -150,45 +178,45 @@ SLIMSTEP_INLINE void stage(float* run, int stride, const Pack<float>& x) {
   }
 }
 
-SLIMSTEP_INLINE void store_16_bits(void* data, Slice slice, const Pack<Bits>& codes) {
+/// Stores the low half of each word, or with `kHalf` 1 the high one.
+template <int kHalf = 0>
+SLIMSTEP_INLINE void store_16_bits(void* data, Slice slice, const Pack<Bits>& words) {
   std::uint16_t* to = static_cast<std::uint16_t*>(data) + slice.index;
   if (is_whole(to, slice)) {
-    auto pair = [&](int i) { return codes[i] | codes[i + 1] << 16; };
-    put(reinterpret_cast<uint4*>(to), {pair(0), pair(2), pair(4), pair(6)});
+    auto pair = [&](int i) { return halves_of(words[i], words[i + 1], kHalf); };
+    put(reinterpret_cast<uint4*>(to), {pair(0), pair(2), pair(4), pair(6)}, slice.is_present());
   } else {
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      put(to + slice.at(i), static_cast<std::uint16_t>(codes[i]), i < slice.count);
+      put(to + slice.at(i), static_cast<std::uint16_t>(words[i] >> (16 * kHalf)), slice.has(i));
     }
   }
 }
 
 SLIMSTEP_INLINE uint2 fetch_bytes(const void* data, Slice slice) {
   const std::uint8_t* from = static_cast<const std::uint8_t*>(data) + slice.index;
-  if (is_whole(from, slice, 8)) return get(reinterpret_cast<const uint2*>(from));
+  if (is_whole(from, slice, 8))
+    return get(reinterpret_cast<const uint2*>(from), slice.is_present());
   uint2 raw{};
   SLIMSTEP_UNROLL
   for (int i = 0; i < kPack; ++i) {
-    (i < 4 ? raw.x : raw.y) |= Bits{get(from + slice.at(i), i < slice.count)} << (i % 4 * 8);
+    (i < 4 ? raw.x : raw.y) |= Bits{get(from + slice.at(i), slice.has(i))} << (i % 4 * 8);
   }
   return raw;
 }
 
-SLIMSTEP_INLINE Bits byte_of(uint2 raw, int i) {
-  return (i < 4 ? raw.x : raw.y) >> (i % 4 * 8) & 0xFFU;
-}
+SLIMSTEP_INLINE Bits byte_of(uint2 raw, int i) { return byte_in(i < 4 ? raw.x : raw.y, i % 4); }
 
 SLIMSTEP_INLINE void store_bytes(void* data, Slice slice, const Pack<Bits>& codes) {
   std::uint8_t* to = static_cast<std::uint8_t*>(data) + slice.index;
-  uint2 raw{};
-  SLIMSTEP_UNROLL
-  for (int i = 0; i < kPack; ++i) (i < 4 ? raw.x : raw.y) |= (codes[i] & 0xFFU) << (i % 4 * 8);
+  auto word = [&](int i) { return low_bytes(codes[i], codes[i + 1], codes[i + 2], codes[i + 3]); };
+  const uint2 raw{word(0), word(4)};
   if (is_whole(to, slice, 8)) {
-    put(reinterpret_cast<uint2*>(to), raw);
+    put(reinterpret_cast<uint2*>(to), raw, slice.is_present());
   } else {
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      put(to + slice.at(i), static_cast<std::uint8_t>(byte_of(raw, i)), i < slice.count);
+      put(to + slice.at(i), static_cast<std::uint8_t>(byte_of(raw, i)), slice.has(i));
     }
   }
 }

@@ -21,9 +21,12 @@ SLIMSTEP_INLINE Bits scalar_bits(float x) { return as_bits(x); }
 SLIMSTEP_INLINE float scalar_float(Bits x) { return as_floats(x); }
 SLIMSTEP_INLINE float square_root(float x) { return sqrtf(x); }
 
-SLIMSTEP_INLINE float positive_part(float x) { return fmaxf(x, 0); }
+SLIMSTEP_INLINE float magnitude(float x) { return fabsf(x); }
+SLIMSTEP_INLINE float larger_of(float a, float b) { return fmaxf(a, b); }
 SLIMSTEP_INLINE Bits zero_with(Bits x, Bits source) { return source == 0 ? 0 : x; }
-SLIMSTEP_INLINE Bits negated_with(Bits x, float source) { return source < 0 ? 0 - x : x; }
+
+/// Only the low byte counts. Beside this number a float's last place is 1, so the addition rounds.
+SLIMSTEP_INLINE Bits nearest_byte(float x) { return as_bits(x + 0x1.8p23F); }
 
 SLIMSTEP_INLINE WideProduct multiply_wide(Bits a, Bits b) {
   const std::uint64_t product = static_cast<std::uint64_t>(a) * b;
@@ -38,6 +41,10 @@ SLIMSTEP_INLINE T across_lanes(T x, Combine combine) {
     x = combine(x, exchange(x, distance));
   }
   return x;
+}
+
+SLIMSTEP_INLINE float most_of_lanes(float x) {
+  return across_lanes(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
 template <class T>

@@ -8,19 +8,22 @@ namespace slimstep::kernels::SLIMSTEP_TARGET {
 
 /// Empty if there is no second moment, which then reads as zero.
 SLIMSTEP_INLINE Slice second_slice(const Moments& moments, Slice slice) {
-  if (moments.second == nullptr) slice.count = 0;
-  return slice;
+  return slice.only_if(moments.second != nullptr);
+}
+
+SLIMSTEP_INLINE Pack<CodePair> fetch_codes(const Moments& moments, Slice slice) {
+  const uint2 first = fetch_bytes(moments.first, slice);
+  const uint2 second = fetch_bytes(moments.second, second_slice(moments, slice));
+  return pack_of([&](int i) {
+    return CodePair{signed_byte_in(i < 4 ? first.x : first.y, i % 4), byte_of(second, i)};
+  });
 }
 
 SLIMSTEP_INLINE Pack<MomentPair> read(const Moments& moments, Slice slice, std::int64_t run) {
   if (moments.format == StateFormat::Int8) {
-    const uint2 first = fetch_bytes(moments.first, slice);
-    const uint2 second = fetch_bytes(moments.second, second_slice(moments, slice));
+    const Pack<CodePair> codes = fetch_codes(moments, slice);
     const Codebook codebook(moments.scales[run]);
-    return pack_of([&](int i) {
-      const Bits sign_extended = (byte_of(first, i) ^ 0x80U) - 0x80U;
-      return codebook.decode({sign_extended, byte_of(second, i)});
-    });
+    return pack_of([&](int i) { return codebook.decode(codes[i]); });
   }
   const Dtype dtype = moments.format == StateFormat::F32 ? Dtype::F32 : Dtype::BF16;
   const Pack<Bits> raw_first = fetch(moments.first, dtype, slice);
@@ -28,6 +31,17 @@ SLIMSTEP_INLINE Pack<MomentPair> read(const Moments& moments, Slice slice, std::
   const Pack<float> first = widen(raw_first, dtype);
   const Pack<float> second = widen(raw_second, dtype);
   return pack_of([&](int i) { return MomentPair{first[i], second[i]}; });
+}
+
+/// The same, with M in multiples of `unit`.
+SLIMSTEP_INLINE Pack<MomentPair> read_in_units(const Moments& moments, Slice slice,
+                                               std::int64_t run, float& unit) {
+  unit = 1;
+  if (moments.format != StateFormat::Int8) return read(moments, slice, run);
+  const Pack<CodePair> codes = fetch_codes(moments, slice);
+  const Codebook codebook(moments.scales[run]);
+  unit = codebook.first_unit();
+  return pack_of([&](int i) { return codebook.decode_in_units(codes[i]); });
 }
 
 SLIMSTEP_INLINE void write(const Moments& moments, const Positions& positions, Slice slice,

@@ -65,6 +65,16 @@ void for_each_task(std::span<const Job> jobs, const Queue& queue) {
   if (blocks > 0) flush();
 }
 
+/// A task's place in a grid that is `width` tasks wide. A launch has fewer than 2³¹, which spares
+/// a 64-bit division.
+struct Tile {
+  std::int64_t down, across;
+
+  SLIMSTEP_INLINE Tile(std::int64_t task, std::int64_t width)
+      : down(static_cast<unsigned>(task) / static_cast<unsigned>(width)),
+        across(task - down * width) {}
+};
+
 /// The sum of `x` over the block, in one fixed order. Every thread must call it, and gets the sum.
 template <class T>
 SLIMSTEP_INLINE T sum_block(T x) {

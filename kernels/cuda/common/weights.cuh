@@ -9,22 +9,22 @@ namespace slimstep::kernels::SLIMSTEP_TARGET {
 
 SLIMSTEP_INLINE void write_floats(const Weights& weights, Slice slice, const Pack<float>& x,
                                   const Pack<Bits>& position) {
-  auto codes = [&](Dtype dtype) {
-    return pack_of([&](int i) {
-      return encode_weight(x[i], dtype, weights.stochastic,
-                           rounding_noise(position[i], weights.noise_seed));
-    });
-  };
+  auto noise = [&](int i) { return rounding_noise(position[i], weights.noise_seed); };
   if (weights.dtype == Dtype::F32) return store(weights.data, slice, x);
-  store_16_bits(weights.data, slice,
-                weights.dtype == Dtype::BF16 ? codes(Dtype::BF16) : codes(Dtype::F16));
+  auto bf16 = [&](int i) { return bf16_weight_above(x[i], weights.stochastic, noise(i)); };
+  auto f16 = [&](int i) {
+    return encode_weight(x[i], Dtype::F16, weights.stochastic, noise(i)) << 16;
+  };
+  store_16_bits<1>(weights.data, slice,
+                   weights.dtype == Dtype::BF16 ? pack_of(bf16) : pack_of(f16));
 }
 
 class FloatWeights {
  public:
   static constexpr bool kHasRanges = false;
 
-  SLIMSTEP_INLINE FloatWeights(const Weights& weights, Slice slice, std::int64_t /*run*/)
+  SLIMSTEP_INLINE FloatWeights(const Weights& weights, Slice slice, std::int64_t /*run*/,
+                               bool /*is_run*/ = true)
       : weights_(weights), slice_(slice), raw_(fetch(weights.data, weights.dtype, slice)) {}
 
   [[nodiscard]] SLIMSTEP_INLINE Pack<float> values() const { return widen(raw_, weights_.dtype); }
@@ -44,12 +44,14 @@ class ByteWeights {
  public:
   static constexpr bool kHasRanges = true;
 
-  SLIMSTEP_INLINE ByteWeights(const Weights& weights, Slice slice, std::int64_t run)
+  /// Without `is_run` the whole warp is past the end, and must not write.
+  SLIMSTEP_INLINE ByteWeights(const Weights& weights, Slice slice, std::int64_t run,
+                              bool is_run = true)
       : weights_(weights),
         slice_(slice),
-        stored_(weights.ranges + run),
+        run_(run),
         raw_(fetch_bytes(weights.data, slice)),
-        old_(*stored_) {}
+        old_(get(weights.ranges + run, is_run)) {}
 
   [[nodiscard]] SLIMSTEP_INLINE Pack<float> values() const {
     return pack_of([&](int i) { return level_value(byte_of(raw_, i), old_); });
@@ -62,15 +64,15 @@ class ByteWeights {
     Bits changes = 0;
     SLIMSTEP_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      if (i >= slice_.count) continue;
+      if (!slice_.has(i)) continue;
       changes |= as_bits(x[i]) ^ as_bits(w[i]);
-      least = lesser(least, x[i]);
-      most = greater(most, x[i]);
+      least = fminf(least, x[i]);
+      most = fmaxf(most, x[i]);
     }
     // Encoding again could move a code or the range by a rounding error.
-    if (across_lanes(changes, [](Bits a, Bits b) { return a | b; }) == 0) return;
+    if (!any_lane(changes != 0)) return;
     const Levels levels(least, most);
-    if (lane_index() == 0) *stored_ = levels.range();
+    if (lane_index() == 0) weights_.ranges[run_] = levels.range();
     store_bytes(weights_.data, slice_, pack_of([&](int i) {
                   return levels.encode(x[i], weights_.stochastic,
                                        rounding_noise(position[i], weights_.noise_seed));
@@ -80,25 +82,9 @@ class ByteWeights {
  private:
   const Weights& weights_;
   Slice slice_;
-  AffineRange* stored_;
+  std::int64_t run_;
   uint2 raw_;
   AffineRange old_;
 };
-
-/// `Tasks` for the jobs whose weights have this format, and none for the others.
-template <template <class> class Tasks, class Format>
-struct TasksOfFormat : Tasks<Format> {
-  template <class Job>
-  static std::int64_t count(const Job& job) {
-    return job.weights.is_int8() == Format::kHasRanges ? Tasks<Format>::count(job) : 0;
-  }
-};
-
-/// Int8 weights get a kernel of their own, so that the others do not pay for its registers.
-template <template <class> class Tasks, class Job>
-void for_each_format(std::span<const Job> jobs, const Queue& queue) {
-  for_each_task<TasksOfFormat<Tasks, FloatWeights>>(jobs, queue);
-  for_each_task<TasksOfFormat<Tasks, ByteWeights>>(jobs, queue);
-}
 
 }  // namespace slimstep::kernels::SLIMSTEP_TARGET

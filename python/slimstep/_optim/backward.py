@@ -81,6 +81,8 @@ class BackwardHandle:
             for param in group["params"]:
                 # Whichever optimizer's hook runs first frees the gradient, so there can be one.
                 handles = _handles(param)
+                if len(handles) == 1 and self in handles.values() and not take_over:
+                    continue
                 _unhook(param, [it for it in handles.values() if take_over or not it._owner()])
                 if param.requires_grad and not _handles(param):
                     param.register_post_accumulate_grad_hook(self._on_gradient)
@@ -92,10 +94,14 @@ class BackwardHandle:
         with self._lock:
             if not optimizer._core.is_in_backward():
                 self._begin_backward(optimizer)
-            if alone := self._alone(optimizer, param):
-                with optimizer._parts.with_gradient_of(param) as parts:
-                    position = self._places[id(param)][2]
-                    optimizer._core.take_gradient((*alone[:2], parts), position)
+            if not (alone := self._alone(optimizer, param)):
+                return
+            position = self._places[id(param)][2]
+            if param not in optimizer._parts:
+                optimizer._core.take_gradient(alone, position)
+                return
+            with optimizer._parts.with_gradient_of(param) as parts:
+                optimizer._core.take_gradient((*alone[:2], parts), position)
 
     def _on_projection(self, key: int, projected: Tensor, formed_at: int) -> None:
         if (optimizer := self._owner()) is None:
@@ -138,7 +144,8 @@ class BackwardHandle:
         for group in optimizer.param_groups:
             optimizer._check_keys(group)
         self._find_places(optimizer)
-        optimizer._core.begin_backward(optimizer._lent(), self._end_backward, self._ends_window())
+        groups, _, parts = optimizer._lent()  # Reading all states would be most of its cost.
+        optimizer._core.begin_backward((groups, {}, parts), self._end_backward, self._ends_window())
 
     def _end_backward(self) -> None:
         if (optimizer := self._owner()) is not None:
@@ -205,9 +212,11 @@ def checked_norm(norm: object) -> float | None:
 
 
 def _handles(param: Tensor) -> dict[int, BackwardHandle]:
-    hooks = compat.accumulation_hooks(param)
-    owners = {key: getattr(hook, "__self__", None) for key, hook in hooks.items()}
-    return {key: owner for key, owner in owners.items() if isinstance(owner, BackwardHandle)}
+    return {
+        key: owner
+        for key, hook in compat.accumulation_hooks(param).items()
+        if isinstance(owner := getattr(hook, "__self__", None), BackwardHandle)
+    }
 
 
 def _unhook(param: Tensor, handles: list[BackwardHandle]) -> None:

@@ -41,6 +41,9 @@ class LocalParts:
         self._wholes = wholes
         return self._parts
 
+    def __contains__(self, param: Tensor) -> bool:
+        return id(param) in self._parts
+
     def _current(self, whole: Any) -> _C.LocalPart:
         if (part := self._parts.get(id(whole))) is None:
             return _part_of(whole)
@@ -71,9 +74,7 @@ class LocalParts:
     @contextlib.contextmanager
     def with_gradient_of(self, param: Tensor) -> Iterator[dict[int, _C.LocalPart]]:
         """The parts to lend with one parameter, whose gradient all ranks have just got."""
-        if (part := self._parts.get(id(param))) is None:
-            yield {}
-            return
+        part = self._parts[id(param)]
         try:
             if param.grad is not None:
                 part.gradient = _gradient_of(param, part.weights.shape)

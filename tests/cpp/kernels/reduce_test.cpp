@@ -62,6 +62,7 @@ struct Reduction {
 TEST_P(KernelTest, norms_rank_one_and_sketch_match_plain_sums) {
   std::vector<Shard> shards = test_shards();
   shards.push_back({19, 640, 19, 1280, 0, 640});  // Whole runs of the sketch, in many rows.
+  shards.push_back({6, 4200, 6, 4300, 0, 96});    // Runs that cross a GPU's chunks.
   shards.push_back({0, 9, 5, 9, 5, 0});
   shards.push_back({9, 0, 9, 5, 0, 5});
   for (const Shard& shard : shards) {
@@ -141,8 +142,8 @@ TEST(Indexing, reaches_elements_past_two_to_the_31) {
 }
 
 TEST(Emulator, catches_each_barrier_removed_from_the_row_sketch) {
-  // Two chunks with a barrier after staging and after gathering, and then the norm's first.
-  for (const int barrier : {0, 1, 2, 4}) {
+  // Three chunks with a barrier after staging and after gathering, and then the norm's first.
+  for (const int barrier : {0, 1, 2, 3, 4, 6}) {
     bool caught = false;
     for (const auto order : {emulator::Order::Forward, emulator::Order::Reverse}) {
       Memory memory({"", &emulator::backend(), order});

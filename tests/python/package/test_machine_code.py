@@ -2,18 +2,15 @@
 
 import os
 import re
-import subprocess
-from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 import torch
 
-import slimstep
+from instructions import LIBRARY, MAIN_LOOPS
+from machine_code import dump, kernels_in
 from slimstep import _C
 
-LIBRARY = Path(slimstep.__file__).with_name("libslimstep.so")
 THREADS = 256
 # Of one multiprocessor. Both architectures hold 2048 threads, and keep 1 kB for each block.
 REGISTERS, HALF_OF_THE_THREADS = 65536, 1024
@@ -23,44 +20,39 @@ SHARED_BYTES = {"sm_80": 164 * 1024, "sm_90": 228 * 1024}
 # if it may also be 16-bit, and none if it is int8, of which a thread has 8 bytes. They are counted
 # because nvcc may split one of them and leave the rest.
 WIDE_ACCESSES = {
-    "ReduceTasks": (14, 0),
-    "SketchTasks": (13, 0),
-    "PartTasks": (6, 0),
-    "NormTasks": (3, 0),
-    "MomentsTasks": (8, 8),
-    "RecodeTasks": (6, 6),
-    "UpdateTasks FloatWeights": (8, 3),
-    "UpdateTasks ByteWeights": (5, 0),
-    "AdamWTasks FloatWeights": (12, 9),
-    "AdamWTasks ByteWeights": (9, 6),
-    "ApplyTasks FloatWeights": (9, 8),
-    "ApplyTasks ByteWeights": (8, 5),
-    "SweepTasks Bf16Run": (8, 2),
-    "SweepTasks FloatWeights": (8, 3),
-    "SweepTasks ByteWeights": (5, 0),
-    "DequantizeTasks": (0, 3),
-    "DecodeTasks": (0, 2),
+    "Reduce AnyFloat": (14, 0),
+    "Reduce Bf16": (10, 0),
+    "Sketch AnyFloat": (13, 0),
+    "Sketch Fp32": (14, 0),
+    "Sketch Bf16": (10, 0),
+    "Part": (6, 0),
+    "Norm AnyFloat": (3, 0),
+    "Norm Bf16": (12, 0),
+    "Moments": (8, 8),
+    "Recode": (6, 6),
+    "Update AnyFloat": (8, 3),
+    "Update AnyInt8": (5, 0),
+    "Update Bf16": (8, 2),
+    "Update Int8": (6, 0),
+    "AdamW AnyFloat": (12, 9),
+    "AdamW AnyInt8": (9, 6),
+    "AdamW Bf16State": (8, 6),
+    "AdamW Fp32Codes": (8, 4),
+    "AdamW Bf16Codes": (4, 2),
+    "AdamW Int8Codes": (2, 0),
+    "Apply AnyFloat": (9, 8),
+    "Apply AnyInt8": (8, 5),
+    "Apply Bf16": (4, 1),
+    "Apply Int8": (3, 0),
+    "Sweep AnyFloat": (8, 3),
+    "Sweep AnyInt8": (5, 0),
+    "Sweep Bf16": (8, 2),
+    "Sweep Int8": (8, 0),
+    "Dequantize": (0, 3),
+    "Decode": (0, 2),
 }
 # In these a block makes one pass over its chunk, with no loop.
-WIDE_ACCESSES_OF_ONE_PASS = {"SelectTasks": (9, 0), "PackTasks": (3, 0), "UnpackTasks": (3, 3)}
-
-
-@dataclass
-class Kernel:
-    resources: dict[str, int]
-    code: dict[int, str]  # By address.
-
-    def loops(self):
-        """The first and last address of what a branch leads back over, up to the last way out."""
-        end = max(address for address, text in self.code.items() if "EXIT" in text)
-        return [
-            (int(target[1], 16), address)
-            for address, text in self.code.items()
-            if (target := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) and address < end
-        ]
-
-    def inside(self, loops):
-        return [text for at, text in self.code.items() if any(a <= at <= b for a, b in loops)]
+WIDE_ACCESSES_OF_ONE_PASS = {"Select": (9, 0), "Pack": (3, 0), "Unpack": (3, 3)}
 
 
 def assert_wide(instructions, expected, name):
@@ -70,24 +62,13 @@ def assert_wide(instructions, expected, name):
     assert found.count("STG") >= stores, name
 
 
-def short_name(symbol):
-    return " ".join(re.findall(r"\d([A-Z][A-Za-z]+Tasks|Bf16Run|FloatWeights|ByteWeights)", symbol))
-
-
-def dump(*arguments):
-    try:
-        files = metadata.files("nvidia-cuda-cuobjdump")
-    except metadata.PackageNotFoundError:
-        pytest.skip("nvidia-cuda-cuobjdump is not installed")
-    program = Path(next(file for file in files if file.name == "cuobjdump").locate())
-    only_its_folder = {"PATH": str(program.parent)}  # nvdisasm is there too.
-    command = [program, *arguments, LIBRARY]
-    return subprocess.check_output(command, text=True, env=only_its_folder)
-
-
 @pytest.fixture(scope="module", params=SHARED_BYTES)
 def architecture(request):
-    if not _C.has_cuda() or f"{request.param}.cubin" not in dump("--list-elf"):
+    try:
+        metadata.version("nvidia-cuda-cuobjdump")
+    except metadata.PackageNotFoundError:
+        pytest.skip("nvidia-cuda-cuobjdump is not installed")
+    if not _C.has_cuda() or f"{request.param}.cubin" not in dump(LIBRARY, "--list-elf"):
         # Without a GPU, scripts/setup builds for both, and CI must not pass without reading them.
         is_expected = os.environ.get("SLIMSTEP_CI") and not torch.cuda.is_available()
         (pytest.fail if is_expected else pytest.skip)(f"slimstep was not built for {request.param}")
@@ -96,17 +77,7 @@ def architecture(request):
 
 @pytest.fixture(scope="module")
 def kernels(architecture):
-    text = dump("--dump-sass", "--dump-resource-usage", "--gpu-architecture", architecture)
-    usage = dict(re.findall(r"Function (\S+):\n(.*)", text))
-    found = {}
-    for section in text.split("Function : ")[1:]:
-        symbol = section.split()[0]
-        resources = {name: int(n) for name, n in re.findall(r"([A-Z]+):(\d+)", usage[symbol])}
-        code = {int(at, 16): op for at, op in re.findall(r"/\*([0-9a-f]{4,5})\*/(.*?);", section)}
-        found[short_name(symbol)] = Kernel(resources, code)
-    assert len(found) == len(usage)
-    assert found.keys() >= WIDE_ACCESSES.keys() | WIDE_ACCESSES_OF_ONE_PASS.keys()
-    return found
+    return kernels_in(LIBRARY, architecture)
 
 
 def test_no_kernel_spills_or_uses_local_memory(kernels):
@@ -129,10 +100,8 @@ def test_main_loops_move_16_bytes_at_a_time(kernels):
         assert_wide(kernels[name].code.values(), expected, name)
 
 
-def test_slims_main_loop_has_at_most_8_instructions_a_byte_in_bf16(kernels):
-    """A turn moves 6 bytes for each of a thread's 16 elements. Its inner loops serve wider rows."""
-    kernel = kernels["SweepTasks Bf16Run"]
-    first, last = main = max(kernel.loops(), key=lambda loop: loop[1] - loop[0])
-    inner = [(a, b) for a, b in kernel.loops() if first < a and b < last]
-    count = len(kernel.inside([main])) - len(kernel.inside(inner))
-    assert 16 * 10 < count <= 8 * 16 * 6
+def test_main_loops_keep_to_their_budgets_of_instructions(kernels):
+    for name, loop in MAIN_LOOPS.items():
+        assert loop.instructions_a_byte(kernels) <= loop.budget, name
+        # No element takes less than a conversion and two products, so this is the whole loop.
+        assert loop.instructions_an_element(kernels) > 3, name
