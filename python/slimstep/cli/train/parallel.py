@@ -50,6 +50,9 @@ class _Parallel(Training):
     def _gradients(self, sequences: int) -> float:
         each = sequences // self.layout.data_ranks
         own = range(self._data_rank * each, (self._data_rank + 1) * each)
+        if self.settings.no_hold_gradients:
+            # Each micro-batch is a step of its own, so it must have one process's sequences.
+            own = range(self._data_rank, sequences, self.layout.data_ranks)
         return self._total(self._own_gradients(own)) / self.layout.data_ranks
 
     def _total(self, own: Tensor) -> float:

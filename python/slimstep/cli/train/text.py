@@ -35,7 +35,7 @@ class Corpus:
         """
         generator = random.Random(f"{seed}:{step}")
         starts = (generator.randrange(len(self.train) - seq_len) for _ in range(rows.stop))
-        own = islice(starts, rows.start, None)
+        own = islice(starts, rows.start, None, rows.step)
         while some := list(islice(own, batch)):
             yield self._windows(self.train, some, seq_len)
 

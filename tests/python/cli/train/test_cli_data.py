@@ -84,6 +84,7 @@ def test_a_batch_depends_on_seed_and_step_alone(tmp_path):
     assert not torch.equal(batch, batch_of(corpus, 1, 3, 8, 8))
     assert not torch.equal(batch, batch_of(corpus, 2, 2, 8, 8))
     assert torch.equal(batch[2:], torch.cat([*corpus.training_batches(1, 2, range(2, 8), 3, 8)]))
+    assert torch.equal(batch[1::2], next(corpus.training_batches(1, 2, range(1, 8, 2), 4, 8)))
 
 
 # U+2028 and U+0085 end a line for `str.splitlines`, and must not here.
