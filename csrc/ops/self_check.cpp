@@ -311,8 +311,10 @@ void self_check(const Device& device) {
                                                              {"clip", probe_clip}};
   const c10::DeviceGuard guard(device.id);
   for (const auto& [kernel, run] : probes) {
-    // Rows of whole runs, aligned rows and odd ones take different kernels.
-    for (const Shard& shard : {Shard::whole(5, 512), Shard::whole(8, 264), Shard::whole(9, 277)}) {
+    // Aligned rows and odd ones take different kernels, and in two families so do whole runs.
+    std::vector shards{Shard::whole(8, 264), Shard::whole(9, 277)};
+    if (run == probe_adamw || run == probe_adafactor) shards.push_back(Shard::whole(5, 512));
+    for (const Shard& shard : shards) {
       for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf, at::kByte}) {
         compare_with_cpu(kernel, run, Probe(device, shard, type));
       }

@@ -66,9 +66,10 @@ class Launches : public ::testing::Test {
     static Counts counts;
     static int depth = 0;
     static const std::set<std::string_view> views_and_allocations{
-        "aten::empty",  "aten::empty_strided", "aten::as_strided", "aten::view",
-        "aten::t",      "aten::slice",         "aten::narrow",     "aten::select",
-        "aten::detach", "aten::resolve_neg",   "aten::contiguous", "aten::to"};
+        "aten::empty",  "aten::empty_strided", "aten::as_strided",  "aten::view",
+        "aten::t",      "aten::transpose",     "aten::slice",       "aten::narrow",
+        "aten::select", "aten::detach",        "aten::resolve_neg", "aten::contiguous",
+        "aten::to"};
     static std::vector<bool> counted;
     const auto handle = at::addThreadLocalCallback(
         at::RecordFunctionCallback(
