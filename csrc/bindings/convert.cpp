@@ -36,7 +36,10 @@ c10::IValue to_ivalue(py::handle value) {
 /// An equal key that is never freed, since the interpreter may end first.
 PyObject* pooled_key(PyObject* key) {
   static PyObject* const pool = PyDict_New();
-  PyObject* kept = PyDict_SetDefault(pool, key, key);
+  // A subclass, such as NumPy's, would reach other optimizers' checkpoints, and keep them from
+  // loading.
+  const auto plain = py::reinterpret_steal<py::object>(PyUnicode_FromObject(key));
+  PyObject* kept = plain ? PyDict_SetDefault(pool, plain.ptr(), plain.ptr()) : nullptr;
   if (kept == nullptr) throw py::error_already_set();
   return kept;
 }

@@ -160,13 +160,18 @@ Tally over_stack(const Tally& own, const Param& param) {
 
 enum class Need : std::uint8_t { None, Renewal, Gradient };
 
-/// What each matrix needs between two renewals. A stack's idle experts cost one wait together.
+/// What each matrix needs between two renewals. A stack's idle experts share their waits.
 at::Tensor needs_of(const Param& param, const at::Tensor& matrices) {
-  const at::Tensor stale = param.state->tensor("basis_stale").to(at::kByte);
+  const at::Tensor needs = param.state->tensor("basis_stale").to(at::kByte);
+  at::Tensor on_host = needs.cpu();
   // A shard's zeros say nothing of the whole.
-  if (param.layout.placement != nullptr || matrices.numel() == 0) return stale.cpu();
-  const at::Tensor is_idle = matrices.amax({1, 2}).eq(0).logical_and(matrices.amin({1, 2}).eq(0));
-  return stale.add(stale.mul(is_idle)).cpu();
+  if (param.layout.placement != nullptr || matrices.numel() == 0) return on_host;
+  for (std::int64_t matrix = 0; matrix < matrices.size(0); ++matrix) {
+    if (*ops::element<Need>(on_host, matrix) == Need::None) continue;
+    const auto [least, most] = at::aminmax(matrices[matrix]);
+    needs[matrix].add_(least.eq(0).logical_and(most.eq(0)));
+  }
+  return needs.cpu();
 }
 
 /// Renews every matrix's basis if `all`, and otherwise those whose last renewal failed.

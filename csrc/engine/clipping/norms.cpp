@@ -10,8 +10,6 @@
 namespace slimstep::detail {
 namespace {
 
-/// The kernel adds them up in one block of threads.
-constexpr std::int64_t kMostFloatsOfATerm = 1 << 16;
 constexpr Ranks kOtherShards = kOtherMatrices | kOtherParts;
 
 bool are_summed_alike(const Param& a, const Param& b) {
@@ -81,8 +79,7 @@ std::vector<at::Tensor> Norms::terms() const {
     const auto is_plain = [](const Param* it) {
       return !it->accumulated && it->layout.placement == nullptr;
     };
-    if (set.norms.numel() <= kMostFloatsOfATerm &&
-        std::all_of(set.params.begin(), set.params.end(), is_plain)) {
+    if (std::all_of(set.params.begin(), set.params.end(), is_plain)) {
       sums.push_back(set.norms);
       continue;
     }

@@ -12,7 +12,7 @@ class Norms {
   Norms(const std::vector<Param*>& params, bool apart);
 
   /// Terms that add up to the squared norm: fp64 scalars that are summed over the parameters'
-  /// shards or, where they are few and need no more than adding up, the floats as they are.
+  /// shards or, where they need no more than adding up, the floats as they are.
   [[nodiscard]] std::vector<at::Tensor> terms() const;
 
  private:

@@ -143,5 +143,18 @@ TEST_F(Launches, galore_takes_at_most_six_a_matrix_and_waits_twice_in_its_renewa
   EXPECT_EQ(ops::tile_rows(28672, 8192, gpu), 28672 / 4);
 }
 
+TEST_F(Launches, idle_experts_add_no_waits) {
+  auto waits = [](int idle) {
+    const at::Tensor stack = noise({8, 16, 8}, 0).requires_grad_();
+    GaLore optimizer(std::vector{OptimizerParamGroup({stack})},
+                     GaLoreOptions(1e-2).rank(2).stacked(true));
+    stack.mutable_grad() = noise(stack.sizes(), 1);
+    stack.grad().slice(0, 0, idle).zero_();
+    optimizer.step();
+    return Launches::count([&] { optimizer.step(); }).waits;
+  };
+  EXPECT_EQ(waits(6), waits(1));
+}
+
 }  // namespace
 }  // namespace slimstep::testing

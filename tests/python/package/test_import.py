@@ -62,3 +62,25 @@ def test_only_the_torch_built_against_is_accepted(running):
         check_torch("2.14.1", running)
     for part in ("2.14.1", running, "pip install"):
         assert part in str(raised.value)
+
+
+STATE_KEYS_AFTER_NUMPYS = """
+import numpy, torch, slimstep
+
+def stepped(state):
+    param = torch.nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    optimizer = slimstep.AdamW([param])
+    optimizer.state[param] = state
+    optimizer.step()
+    return optimizer.state[param]
+
+torchs = {"step": torch.tensor(1.0), "exp_avg": torch.ones(3), "exp_avg_sq": torch.ones(3)}
+stepped({numpy.str_(key): value for key, value in torchs.items()})
+print(*{type(key).__name__ for key in stepped({})})
+"""
+
+
+def test_one_optimizers_kind_of_state_keys_does_not_reach_another():
+    result = run_python(STATE_KEYS_AFTER_NUMPYS)
+    assert result.stdout.split() == ["str"], result.stderr
