@@ -30,6 +30,22 @@ def tokens_at_once(vocabulary: int) -> int:
     return max(1, MOST_LOGITS // vocabulary)
 
 
+class _ZerosFirst(torch.autograd.Function):
+    """Gives the weight a first gradient that autograd can add the chunks' to in place. Theirs are
+    views, so adding two of them would make a third."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, weight: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = weight.shape, weight.dtype
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
+        (gradient,) = gradients
+        is_trained = ctx.needs_input_grad[1]
+        return gradient, gradient.new_zeros(ctx.shape, dtype=ctx.dtype) if is_trained else None
+
+
 @dataclass(frozen=True)
 class Logits:
     """How to compute them from the last hidden states."""
@@ -66,7 +82,8 @@ class Logits:
             checkpoint(self._summed_loss, *chunk, use_reentrant=False)
             for chunk in zip(torch.split(hidden, rows), torch.split(targets, rows), strict=True)
         ]
-        return torch.stack(losses).sum() / (len(targets) if reduction == "mean" else 1)
+        total: Tensor = _ZerosFirst.apply(torch.stack(losses).sum(), weight)  # type: ignore[no-untyped-call]
+        return total / (len(targets) if reduction == "mean" else 1)
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(self.of(hidden), targets, "sum")

@@ -63,3 +63,12 @@ def test_logits_that_a_model_changes_in_another_way_are_computed_whole():
 
     model.forward = with_a_mask
     assert chunked(model).item() == pytest.approx(whole(model).item(), rel=1e-6)
+
+
+def test_the_chunks_gradients_are_added_up_in_place(monkeypatch):
+    monkeypatch.setattr(loss, "MOST_LOGITS", 2 * 2048)
+    head = torch.nn.Linear(256, 2048, bias=False, dtype=torch.bfloat16)
+    logits = loss.Logits(torch.randn(1, 8, 256).bfloat16(), head)
+    targets = torch.zeros(1, 8, dtype=torch.long)
+    peak = allocated_peak(lambda: logits.loss(targets, "mean").backward())
+    assert 2 * head.weight.nbytes <= peak < 2.5 * head.weight.nbytes
