@@ -82,7 +82,7 @@ class Logits:
             checkpoint(self._summed_loss, *chunk, use_reentrant=False)
             for chunk in zip(torch.split(hidden, rows), torch.split(targets, rows), strict=True)
         ]
-        total: Tensor = _ZerosFirst.apply(torch.stack(losses).sum(), weight)  # type: ignore[no-untyped-call]
+        total: Tensor = _ZerosFirst.apply(torch.stack(losses).sum(), weight)
         return total / (len(targets) if reduction == "mean" else 1)
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
