@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from slimstep.temporal import Events
 from slimstep.temporal._batches import Stream, cut
-from slimstep.temporal._evaluation import evaluation_question, reciprocal_ranks
+from slimstep.temporal._evaluation import evaluation_question, ranked_ahead
 
 # torch-geometric calls these on import, and recent torch has dropped them.
 for _name in ("script", "_overload", "_overload_method"):
@@ -74,8 +74,9 @@ class GeometricTGN(nn.Module):
         for part in self.events._split()[1:]:
             ranks = []
             for span in cut(part, BATCH):
-                sample = evaluation_question(stream, span, neighbours=0).sample
-                columns = sample.nodes[sample.roots].view(-1, len(span))[1:]
-                ranks.append(reciprocal_ranks(self.scores_then_update(span, columns)))
+                question = evaluation_question(stream, span, neighbours=0)
+                columns = question.sample.nodes[question.sample.roots].view(-1, len(span))[1:]
+                scores = self.scores_then_update(span, columns)
+                ranks.append(1 / (1 + ranked_ahead(scores, question.counts)))
             results.append(torch.cat(ranks).mean().item())
         return results[0], results[1]

@@ -1,5 +1,6 @@
 """What the model needs for some events: their neighbours, and those nodes' memories."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from slimstep import _temporal
 from slimstep.temporal._events import Events
+
+# A draw that is still true after so many stays out of the ranking.
+_MOST_REDRAWS = 32
 
 
 def generator_for(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
@@ -25,6 +29,8 @@ class Question:
     sources: int
     columns: int
     pair_history: Tensor  # Columns × sources × direction × (count, age).
+    # Sources × columns. A true destination counts only in the first column.
+    counts: Tensor | None
 
 
 @dataclass
@@ -44,23 +50,60 @@ class Stream:
         self.destinations = range(events.first_destination or 0, events.nodes)
 
     def question(
-        self, sources: Tensor, columns: Tensor, times: Tensor, neighbours: int
+        self,
+        sources: Tensor,
+        columns: Tensor,
+        times: Tensor,
+        neighbours: int,
+        counts: Tensor | None = None,
     ) -> Question:
         count, candidates = len(columns), columns.flatten()
         roots = torch.cat([sources, candidates])
         sample = self._graph.sample(roots, times.repeat(1 + count), neighbours)
         history = self._graph.pair_history(sources.repeat(count), candidates, times.repeat(count))
-        return Question(sample, len(sources), count, history.view(count, len(sources), 2, 2))
+        return Question(
+            sample, len(sources), count, history.view(count, len(sources), 2, 2), counts
+        )
 
     def question_on(
         self, span: range, negatives: int, neighbours: int, generator: torch.Generator | None = None
     ) -> Question:
-        """The true destinations are the first column."""
-        rows = slice(span.start, span.stop)
+        """With negatives that are drawn uniformly from the destinations that are not true."""
         first, end = self.destinations.start, self.destinations.stop
         drawn = torch.randint(first, end, (negatives, len(span)), generator=generator)
-        columns = torch.cat([self.events.destinations[None, rows], drawn])
-        return self.question(self.events.sources[rows], columns, self.times[rows], neighbours)
+        events = torch.arange(span.start, span.stop).expand_as(drawn)
+        are_true = self.are_true(events, drawn)
+        for _ in range(_MOST_REDRAWS):
+            places = are_true.nonzero(as_tuple=True)
+            if len(places[0]) == 0:
+                break
+            drawn[places] = torch.randint(first, end, places[0].shape, generator=generator)
+            are_true[places] = self.are_true(events[places], drawn[places])
+        return self._question_among(span, drawn, are_true, neighbours)
+
+    def question_against(self, span: range, destinations: range, neighbours: int) -> Question:
+        others = torch.arange(destinations.start, destinations.stop)[:, None].repeat(1, len(span))
+        are_true = self.are_true(torch.arange(span.start, span.stop).expand_as(others), others)
+        return self._question_among(span, others, are_true, neighbours)
+
+    def _question_among(
+        self, span: range, others: Tensor, are_true: Tensor, neighbours: int
+    ) -> Question:
+        """The events' own destinations are the first column."""
+        rows = slice(span.start, span.stop)
+        columns = torch.cat([self.events.destinations[None, rows], others])
+        counts = torch.cat([are_true.new_ones(1, len(span)), ~are_true]).T
+        return self.question(
+            self.events.sources[rows], columns, self.times[rows], neighbours, counts
+        )
+
+    def are_true(self, events: Tensor, destinations: Tensor) -> Tensor:
+        """Whether each event's source goes to that destination too, at the event's time."""
+        times = self.times[events.flatten()]
+        just_after = times.nextafter(times.new_tensor(math.inf))
+        sources = self.events.sources[events.flatten()]
+        ages = self._graph.pair_history(sources, destinations.flatten(), just_after)[:, 0, 1]
+        return (ages <= just_after - times).view(events.shape)
 
     def settled_by(self, span: range) -> range:
         """The events that memory takes in after these are predicted. One waits while the next
@@ -94,7 +137,14 @@ def with_memories(
     sizes = list(map(len, nodes))
     parts = [column.split_with_sizes(sizes) for column in memory.read(number, torch.cat(nodes))]
     return [
-        Batch(it.sample, it.sources, it.columns, it.pair_history, *(part[i] for part in parts))
+        Batch(
+            it.sample,
+            it.sources,
+            it.columns,
+            it.pair_history,
+            it.counts,
+            *(part[i] for part in parts),
+        )
         for i, it in enumerate(questions)
     ]
 

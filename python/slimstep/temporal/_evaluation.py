@@ -1,5 +1,7 @@
 """Predictions from a memory that is rebuilt with the model's present weights."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,12 @@ from slimstep.temporal._batches import Question, Stream, cut, generator_for, wit
 from slimstep.temporal._model import Model
 from slimstep.temporal._team import Team
 
+#: How many destinations an event is ranked against.
+Rivals = int | Literal["all"]
+
 NEGATIVES = 49
+# A batch's drawn negatives are all in memory at once.
+MOST_DRAWN = 999
 _CANDIDATES_AT_ONCE = 30_000
 
 
@@ -44,11 +51,11 @@ class Replay:
 
 
 def evaluate(
-    model: Model, stream: Stream, part: int, batch_size: int, team: Team
+    model: Model, stream: Stream, part: int, batch_size: int, team: Team, rivals: Rivals
 ) -> dict[str, float]:
     """On `part` of the split. Each group's first member takes a share of the batches."""
     *earlier, scored = stream.events._split()[: part + 1]
-    results = torch.zeros(len(scored), 4)
+    results = torch.zeros(len(scored), 5)
     if team.member == 0:
         replay = Replay(model, stream)
         for span in (span for whole in earlier for span in cut(whole, batch_size)):
@@ -57,27 +64,48 @@ def evaluate(
             if number % team.groups != team.group:
                 replay.take_in(span)
                 continue
-            question = evaluation_question(stream, span, model.neighbours)
-            scores = replay.answer(question, span)
-            recency = -question.pair_history[..., 1].amin(-1).T
-            ranks = [reciprocal_ranks(scores), reciprocal_ranks(recency)]
             rows = slice(span.start - scored.start, span.stop - scored.start)
-            results[rows] = torch.stack([*ranks, scores[:, 0], scores[:, 1]], 1)
+            results[rows] = _results_of(replay, stream, span, model.neighbours, rivals)
     results = results.to(model.feature_mean.device)
     team.sum_in_place(results)
     if not results.isfinite().all():
         raise ValueError("the model's scores are not finite: train with a lower learning rate")
-    own, baseline, positives, negatives = results.cpu().double().T
+    own, baseline, positives, negatives, has_negative = results.cpu().double().T
     return {
         "mrr": own.mean().item(),
-        "average_precision": average_precision(positives, negatives),
+        "average_precision": average_precision(positives, negatives[has_negative > 0]),
         "baseline_mrr": baseline.mean().item(),  # Of ranking by when the pair last met.
     }
 
 
-def evaluation_question(stream: Stream, span: range, neighbours: int) -> Question:
+def _results_of(
+    replay: Replay, stream: Stream, span: range, neighbours: int, rivals: Rivals
+) -> Tensor:
+    """For each event: the model's and the baseline's reciprocal ranks, the scores of the true
+    destination and of a drawn one, and whether there is such a one."""
+
+    def ahead_in(question: Question, scores: Tensor) -> Tensor:
+        recency = -question.pair_history[..., 1].amin(-1).T
+        return torch.stack([ranked_ahead(it, question.counts) for it in (scores, recency)], 1)
+
+    ahead = torch.zeros(len(span), 2)
+    if rivals == "all":
+        for some in cut(stream.destinations, max(1, _CANDIDATES_AT_ONCE // len(span))):
+            question = stream.question_against(span, some, neighbours)
+            ahead += ahead_in(question, replay.answer(question))
+    drawn = evaluation_question(stream, span, neighbours, 1 if rivals == "all" else rivals)
+    scores = replay.answer(drawn, span)
+    if rivals != "all":
+        ahead = ahead_in(drawn, scores)
+    assert drawn.counts is not None
+    return torch.cat([1 / (1 + ahead), scores[:, :2], drawn.counts[:, 1:2]], 1)
+
+
+def evaluation_question(
+    stream: Stream, span: range, neighbours: int, negatives: int = NEGATIVES
+) -> Question:
     """Every run on these events meets the same negatives, whatever its seed."""
-    return stream.question_on(span, NEGATIVES, neighbours, generator_for("evaluation", span.start))
+    return stream.question_on(span, negatives, neighbours, generator_for("evaluation", span.start))
 
 
 def next_destinations(model: Model, stream: Stream, source: int, batch_size: int) -> Tensor:
@@ -94,11 +122,11 @@ def next_destinations(model: Model, stream: Stream, source: int, batch_size: int
     return torch.cat(scores).softmax(0)
 
 
-def reciprocal_ranks(scores: Tensor) -> Tensor:
-    """Of the first column. Ties share their mean rank, and a NaN comes last."""
+def ranked_ahead(scores: Tensor, counts: Tensor | None) -> Tensor:
+    """How many columns beat the first. A tie is half of one, and a NaN comes last."""
     true, others = scores[:, :1], scores[:, 1:]
-    ahead = (others <= true).logical_not().sum(1) + (others == true).sum(1) / 2
-    return 1 / (1 + ahead)
+    ahead = (others <= true).logical_not() + (others == true) / 2
+    return (ahead if counts is None else ahead * counts[:, 1:]).sum(1)
 
 
 def average_precision(positives: Tensor, negatives: Tensor) -> float:

@@ -13,13 +13,13 @@ import torch
 from slimstep import _temporal
 from slimstep._optimizers import AdamW
 from slimstep.temporal._batches import Stream
-from slimstep.temporal._evaluation import evaluate, next_destinations
+from slimstep.temporal._evaluation import MOST_DRAWN, NEGATIVES, Rivals, evaluate, next_destinations
 from slimstep.temporal._events import Events
 from slimstep.temporal._model import Model, StaticModel, require_whole
 from slimstep.temporal._team import form_team
 from slimstep.temporal._training import Training
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATIC_EPOCHS, _STATIC_LEARNING_RATE = 8, 1e-3
 _VALIDATION, _TEST = 1, 2
 
@@ -43,6 +43,7 @@ class Trainer:
 
     `parallelism` is (i, j, k): mini-batch, epoch and memory parallelism. The default has as large
     a k as RAM allows. `batch_size` is each trainer's, and `negatives` each training event's.
+    Validation and the test rank each event against `eval_negatives` destinations, or "all".
     """
 
     def __init__(
@@ -53,17 +54,25 @@ class Trainer:
         *,
         batch_size: int = 600,
         negatives: int = 3,
+        eval_negatives: Rivals = NEGATIVES,
         seed: int = 0,
         parallelism: tuple[int, int, int] | None = None,
     ) -> None:
         require_whole(1, batch_size=batch_size, negatives=negatives)
         require_whole(0, seed=seed)
+        if eval_negatives != "all" and (
+            type(eval_negatives) is not int or not 1 <= eval_negatives <= MOST_DRAWN
+        ):
+            raise ValueError(
+                f"eval_negatives must be 'all' or an integer from 1 to {MOST_DRAWN}, "
+                f"but it is {eval_negatives!r}"
+            )
         _require_fit(model, events, optimizer)
         self._team = form_team(
             parallelism, events.nodes * _temporal.NodeMemory.bytes_per_node(model.width)
         )
         self._settings = {"batch_size": batch_size, "negatives": negatives, "seed": seed}
-        own = (events._digest, model._options(), self._settings, parallelism)
+        own = (events._digest, model._options(), self._settings, eval_negatives, parallelism)
         if any(theirs != own for theirs in self._team.gather(own)):
             raise ValueError("the processes have different events or options")
         self._team.copy_from_first(model)
@@ -75,6 +84,11 @@ class Trainer:
         self.best_model = copy.deepcopy(model)
         #: One for each epoch so far.
         self.validation_mrr: list[float] = []
+        #: That of `best_model`, from 1. It is 0 before the first.
+        self.best_epoch = 0
+        self._eval_negatives = eval_negatives
+        # What the best epoch's score was ranked against. None if that held true destinations too.
+        self._best_ranked_against: Rivals | None = eval_negatives
 
     @property
     def parallelism(self) -> tuple[int, int, int]:
@@ -84,6 +98,10 @@ class Trainer:
         """Trains until `epochs` are done in all, and calls `progress` after each step."""
         require_whole(0, epochs=epochs)
         done = len(self.validation_mrr)
+        if done and self._best_ranked_against != self._eval_negatives:
+            scores = self._evaluated(self._best_on_device(), _VALIDATION)
+            self.validation_mrr[self.best_epoch - 1] = scores["mrr"]
+        self._best_ranked_against = self._eval_negatives
         if epochs <= done:
             return
         if not all(self.events._split()):
@@ -111,8 +129,7 @@ class Trainer:
         """The best model's `mrr` and `average_precision`, and `baseline_mrr`, on the test split."""
         if not self.events._split()[_TEST]:
             raise ValueError("the events are too few to have a test split")
-        batch_size = self._settings["batch_size"]
-        return evaluate(self._best_on_device(), self._stream, _TEST, batch_size, self._team)
+        return self._evaluated(self._best_on_device(), _TEST)
 
     def likeliest(self, source: str | int, count: int = 10) -> list[tuple[str, float]]:
         """The best model's next destinations for the node of this name, and their chances."""
@@ -133,6 +150,8 @@ class Trainer:
             "settings": dict(self._settings),
             "events_digest": self.events._digest,
             "validation_mrr": list(self.validation_mrr),
+            "best_epoch": self.best_epoch,
+            "best_ranked_against": self._best_ranked_against,
             "model": self.model.state_dict(),
             "best_model": self.best_model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -144,6 +163,8 @@ class Trainer:
         own = self.state_dict()
         if isinstance(state.get("version"), int) and state["version"] > FORMAT_VERSION:
             raise ValueError(f"the state has format {state['version']}: upgrade slimstep")
+        if state.get("version") == 1:
+            state = _from_version_1(state)
         if missing := own.keys() - state.keys():
             raise ValueError(f"this is not a temporal trainer's state: it has no {min(missing)!r}")
         if state["options"] != own["options"]:
@@ -161,15 +182,21 @@ class Trainer:
         self.model.load_state_dict(state["model"], strict=False)
         self.best_model.load_state_dict(state["best_model"], strict=False)
         self.validation_mrr = list(state["validation_mrr"]) if has_same_events else []
+        self.best_epoch = state["best_epoch"] if has_same_events else 0
+        self._best_ranked_against = state["best_ranked_against"]
 
     def _best_on_device(self) -> Model:
         return self.best_model.to(self.model.feature_mean.device)
 
-    def _validate(self, epochs: int) -> float:
+    def _evaluated(self, model: Model, part: int) -> dict[str, float]:
         batch_size = self._settings["batch_size"]
-        mrr = evaluate(self.model, self._stream, _VALIDATION, batch_size, self._team)["mrr"]
-        if mrr > max(self.validation_mrr, default=0):
+        return evaluate(model, self._stream, part, batch_size, self._team, self._eval_negatives)
+
+    def _validate(self, epochs: int) -> float:
+        mrr = self._evaluated(self.model, _VALIDATION)["mrr"]
+        if not self.best_epoch or mrr > self.validation_mrr[self.best_epoch - 1]:
             self.best_model.load_state_dict(self.model.state_dict())
+            self.best_epoch = len(self.validation_mrr) + 1
         self.validation_mrr += [mrr] * epochs
         return mrr
 
@@ -182,6 +209,12 @@ class Trainer:
         for _ in self._training.steps(model, optimizer, steps):
             pass
         return model.table.detach()
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    scores = state.get("validation_mrr")
+    best_epoch = 1 + scores.index(max(scores)) if scores else 0
+    return state | {"best_epoch": best_epoch, "best_ranked_against": None}
 
 
 def _require_fit(model: Model, events: Events, optimizer: torch.optim.Optimizer | None) -> None:

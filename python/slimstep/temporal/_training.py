@@ -94,7 +94,9 @@ class Training:
             "dropout", self._seed, step, self._team.rank, device=features.device
         )
         scores = model._scores(batch, memories, features, dropout)
-        loss = (scores.logsumexp(1) - scores[:, 0]).mean()
+        assert batch.counts is not None
+        rivals = scores.where(batch.counts.to(scores.device), -math.inf)
+        loss = (rivals.logsumexp(1) - scores[:, 0]).mean()
         loss.backward()  # type: ignore[no-untyped-call]
         if self._team.size > 1 and all(param.grad is None for param in model.parameters()):
             raise ValueError("an optimizer that steps in backward cannot serve several trainers")

@@ -127,9 +127,14 @@ def test_a_run_of_train_goes_on(release, name, run, tmp_path, monkeypatch):
     assert result["validation_loss"] == pytest.approx(expected["validation_loss"], rel=1e-3)
 
 
-def test_a_temporal_model_predicts_and_goes_on(command):
+@pytest.mark.parametrize("release", [RELEASE, NEXT], ids=lambda it: it.name)
+def test_a_temporal_model_predicts_and_goes_on(command, monkeypatch, release):
     pytest.importorskip("rich")
-    shutil.copytree(RELEASE / "temporal", "run")
+    if release == RELEASE:  # Its later steps took true destinations as negatives too.
+        monkeypatch.setattr(
+            "slimstep.temporal._batches.Stream.are_true", lambda _, events, __: events < 0
+        )
+    shutil.copytree(release / "temporal", "run")
     expected, start = torch.load("run/later.pt"), torch.load("run/temporal.pt")["trainer"]["model"]
     status, out, err = command("temporal run/events.csv --resume run --next n3 --json")
     assert status == 0, err

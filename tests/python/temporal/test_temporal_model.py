@@ -10,7 +10,7 @@ from slimstep import _temporal
 from slimstep.temporal import Events, Model
 from slimstep.temporal._attention import attend, attend_unfused
 from slimstep.temporal._batches import Stream, cut, with_memories
-from slimstep.temporal._evaluation import Replay, average_precision, reciprocal_ranks
+from slimstep.temporal._evaluation import Replay, average_precision, ranked_ahead
 from slimstep.temporal._model import _dropout_factors
 from temporal_streams import random_events
 
@@ -222,7 +222,7 @@ def test_a_feature_that_is_constant_in_training_is_not_blown_up():
 
 def test_ties_share_their_mean_rank_and_nan_comes_last():
     scores = torch.tensor([[3, 1, 2], [2, 3, 1], [1, 1, 1], [math.nan, 0, 0]])
-    assert_close(reciprocal_ranks(scores), torch.tensor([1, 1 / 2, 1 / 2, 1 / 3]))
+    assert_close(ranked_ahead(scores, None), torch.tensor([0.0, 1, 1, 2]))
 
 
 def test_average_precision_counts_ties_together():

@@ -82,7 +82,7 @@ def test_a_state_that_does_not_fit_changes_nothing():
     for state, message in [
         (small_trainer(events).state_dict(), "static_memory"),
         (small_trainer(random_events(1), static_memory=True).state_dict(), "other events"),
-        (trainer.state_dict() | {"version": 2}, "upgrade"),
+        (trainer.state_dict() | {"version": 3}, "upgrade"),
         ({}, "not a temporal"),
         (small_trainer(events, batch_size=7, static_memory=True).state_dict(), "batch_size"),
     ]:

@@ -15,6 +15,7 @@ from slimstep.cli.common.command import (
 )
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.optimizers import OPTIMIZERS
+from slimstep.temporal._evaluation import MOST_DRAWN, NEGATIVES
 from slimstep.temporal._values import DATE_ORDERS
 
 OF_THE_FILE = ("source", "destination", "time", "features", "bipartite", "date_order")
@@ -25,6 +26,10 @@ _EPOCHS = 8
 
 def _column(text: str) -> str | int:
     return int(text) if re.fullmatch(r"[0-9]+", text) else text
+
+
+def _rivals(text: str) -> str | int:
+    return text if text == "all" else whole_number(1, MOST_DRAWN)(text)
 
 
 def _parallelism(text: str) -> tuple[int, ...]:
@@ -48,6 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--batch", **COUNT, help=f"events in each process's step ({_OF_THE_RUN['batch']})")
     add("--negatives", **COUNT, help=f"for each event in training ({_OF_THE_RUN['negatives']})")
+    add(
+        "--eval-negatives",
+        type=_rivals,
+        metavar="N",
+        help=f"for each event in validation and the test, or 'all' ({NEGATIVES})",
+    )
     add("--optimizer", choices=OPTIMIZERS, metavar="NAME", help=f"{', '.join(OPTIMIZERS)} (adamw)")
     add("--lr", type=positive_number, help="the learning rate (0.01 × √processes)")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (cpu)")
@@ -82,9 +93,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(args: argparse.Namespace, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """A resumed run keeps its own, apart from its length and how the file is read."""
+    """A resumed run keeps its own, apart from its length, its ranking and how the file is read."""
     fixed = OF_THE_MODEL | _OF_THE_RUN
-    defaults = fixed | dict.fromkeys(OF_THE_FILE) | {"epochs": _EPOCHS}
+    defaults = fixed | dict.fromkeys(OF_THE_FILE) | {"epochs": _EPOCHS, "eval_negatives": NEGATIVES}
     given = given_flags(args, defaults)
     for name in fixed.keys() & given.keys():
         if saved and given[name] != saved[name]:

@@ -95,7 +95,9 @@ def _trainer(
     recipe = OPTIMIZERS[settings["optimizer"]]
     lr = settings["lr"] or usual_lr(launch.current().size)
     optimizer = recipe.build(model.to(device), lr, recipe.default_rank(model.width))
-    options = {"batch_size": settings["batch"]} | {it: settings[it] for it in ("negatives", "seed")}
+    options = {"batch_size": settings["batch"]} | {
+        it: settings[it] for it in ("negatives", "eval_negatives", "seed")
+    }
     return Trainer(model, events, optimizer, parallelism=parallelism, **options)
 
 
@@ -114,14 +116,17 @@ def _fit(trainer: Trainer, settings: dict[str, Any], save: Callable[[], object])
         def follow(progress: Progress) -> None:
             nonlocal rate, loss
             rate, loss = progress.events_per_second, progress.loss or loss
-            best = max(trainer.validation_mrr, default=None)
-            remark = "" if best is None else f"best validation MRR {best:.3f}"
+            remark = f"best validation MRR {_best_mrr(trainer):.3f}" if trainer.best_epoch else ""
             show(progress.step, loss, rate, remark)
             if progress.validation_mrr is not None:
                 save()
 
         trainer.fit(epochs, follow)
     return rate
+
+
+def _best_mrr(trainer: Trainer) -> float:
+    return trainer.validation_mrr[trainer.best_epoch - 1]
 
 
 def _save(trainer: Trainer, settings: dict[str, Any], path: Path) -> None:
@@ -134,8 +139,7 @@ def _save(trainer: Trainer, settings: dict[str, Any], path: Path) -> None:
 
 
 def _outcome(trainer: Trainer, rate: float | None, out: Path | None) -> Outcome:
-    scores, by_epoch = trainer.test(), trainer.validation_mrr
-    best_epoch = 1 + by_epoch.index(max(by_epoch))
+    scores, by_epoch, best_epoch = trainer.test(), trainer.validation_mrr, trainer.best_epoch
     result = {
         "events": len(trainer.events),
         "nodes": trainer.events.nodes,
@@ -154,7 +158,7 @@ def _outcome(trainer: Trainer, rate: float | None, out: Path | None) -> Outcome:
         ["test MRR", f"{scores['mrr']:.3f}"],
         ["  of ranking by when the pair last met", f"{scores['baseline_mrr']:.3f}"],
         ["test average precision", f"{scores['average_precision']:.3f}"],
-        [f"validation MRR, at epoch {best_epoch} of {len(by_epoch)}", f"{max(by_epoch):.3f}"],
+        [f"validation MRR, at epoch {best_epoch} of {len(by_epoch)}", f"{_best_mrr(trainer):.3f}"],
     ]
     if rate:
         rows.append(["events a second in training", f"{rate:,.0f}"])
