@@ -9,10 +9,12 @@ namespace {
 
 using kernels::Backend;
 
-/// The emulator's kernels, at an address that has not been checked yet.
-Backend& unchecked_backend() {
+/// Kernels that count as a GPU's, at an address that has not been checked yet.
+Backend& unchecked_backend(const Backend& like = emulator::backend()) {
   static std::deque<Backend> all;
-  return all.emplace_back(emulator::backend());
+  Backend& copy = all.emplace_back(like);
+  copy.name = emulator::backend().name;
+  return copy;
 }
 
 std::string error_of_a_step(const Backend& backend, const Tensors& params) {
@@ -26,7 +28,7 @@ std::string error_of_a_step(const Backend& backend, const Tensors& params) {
 template <auto kKernel>
 void expect_to_be_caught(const std::string& name) {
   if (name == "select" || name == "pack" || name == "unpack") return;  // No step runs them.
-  Backend& broken = unchecked_backend();
+  Backend& broken = unchecked_backend(kernels::cpu_backend());  // Far faster than the emulator's.
   broken.*kKernel = [](auto /*jobs*/, const kernels::Queue& /*queue*/) {};
   const Tensors params = make_params();
   for (int attempt = 0; attempt < 2; ++attempt) {
