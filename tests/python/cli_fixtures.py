@@ -45,13 +45,17 @@ def refusal(capsys):
 
 @pytest.fixture
 def during_step(monkeypatch):
-    """Calls `action` in the middle of the given step of any run, before its update."""
+    """Calls `action` in the middle of the given step of any run, before its update.
+
+    Once, however many micro-batches the step has: a second Ctrl-C would mean "stop at once".
+    """
 
     def arrange(step, action):
-        loss_of = Training._loss
+        loss_of, acted_in = Training._loss, []
 
         def loss_with_action(self, windows):
-            if self.step + 1 == step:
+            if self.step + 1 == step and not any(it is self for it in acted_in):
+                acted_in.append(self)
                 action()
             return loss_of(self, windows)
 

@@ -33,8 +33,7 @@ def test_at_its_lower_bound_it_equals_accumulating(run):
 def test_a_resumed_run_equals_an_unbroken_one(run, during_step, more):
     flags = [*QUICK, "--adaptive-batch", "0.3", *more]
     unbroken = run(*flags)
-    signals = [signal.SIGINT]  # One, since a second would mean "stop at once".
-    during_step(3, lambda: signals and signal.raise_signal(signals.pop()))
+    during_step(3, lambda: signal.raise_signal(signal.SIGINT))
     assert run(*flags, "--out", "broken", status=130)["steps_done"] == 3
     resumed = run("--resume", "broken")
     for key in ("validation_loss", "tokens", "last_batch", "critical_batch"):

@@ -20,6 +20,7 @@ from slimstep.cli.common import files, integrity
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.train import main as train
 from slimstep.cli.train.text import Corpus
+from slimstep.cli.train.training import Training
 
 pytest.importorskip("transformers")
 pytest.importorskip("rich")
@@ -96,10 +97,10 @@ def test_a_fine_tuned_model_is_kept_without_out(run):
     assert Path(result["saved_model"], "model.safetensors").exists()
 
 
-def test_micro_batches_are_drawn_as_they_are_needed(during_step, monkeypatch):
-    drawn, windows = [], Corpus._windows
+def test_micro_batches_are_drawn_as_they_are_needed(monkeypatch):
+    drawn, windows, loss = [], Corpus._windows, Training._loss
     monkeypatch.setattr(Corpus, "_windows", lambda *it: drawn.append(len(it[2])) or windows(*it))
-    during_step(1, lambda: len(drawn) < 3 or 1 / 0)
+    monkeypatch.setattr(Training, "_loss", lambda *it: loss(*it) if len(drawn) < 3 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         main(["train", *QUICK, "--accumulate", str(10**9)])
     assert drawn == [2, 2, 2]

@@ -89,7 +89,8 @@ def test_max_grad_norm_clips_as_torch_does_and_may_be_added_on_resuming(run, mon
     assert clipped != pytest.approx(unclipped, abs=1e-2)
 
 
-def test_int8_weights_learn_and_resume_with_the_same_bits(run, during_step):
+def test_int8_weights_learn_and_resume_with_the_same_bits(run, during_step, monkeypatch):
+    monkeypatch.setattr("slimstep.cli.train.interrupt._ECHO_SECONDS", 0)  # As on a slow machine.
     flags = [*QUICK, "--int8-weights", "--accumulate", "2", "--dtype", "bf16", *SAVERS]
     unbroken = run(*flags, "--out", "unbroken")
     assert unbroken["validation_loss"] < 4.5
