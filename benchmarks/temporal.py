@@ -3,11 +3,14 @@
 python benchmarks/temporal.py speed EVENTS     events a second in training, the two in turn
 python benchmarks/temporal.py peer EVENTS      the peer's MRR, at its best epoch by validation
 python benchmarks/temporal.py growth COUNT     one epoch on COUNT random events
+python benchmarks/temporal.py reading COUNT    reading a CSV file of COUNT random events
 """
 
 import argparse
+import random
 import resource
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -56,10 +59,23 @@ def peer(args: argparse.Namespace) -> None:
         print("seed {}: validation MRR {:.3f}, test MRR {:.3f}".format(seed, *max(scores)))
 
 
-def growth(args: argparse.Namespace) -> None:
-    def peak_bytes() -> int:
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
+
+def reading(args: argparse.Namespace) -> None:
+    count, before, draw = int(float(args.input)), peak_bytes(), random.Random(0)
+    with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
+        file.write("source,destination,time,amount\n")
+        for event in range(count):
+            source, destination = (int(draw.random() ** 2 * count / 100) for _ in range(2))
+            file.write(f"u{source},u{destination},{1_700_000_000 + event},{draw.random():.4f}\n")
+        file.flush()
+        seconds = seconds_of(lambda: read_events(file.name))
+    print(f"{seconds:.1f} s, {(peak_bytes() - before) / 1e6:,.0f} MB above the interpreter's")
+
+
+def growth(args: argparse.Namespace) -> None:
     count, before, started = int(float(args.input)), peak_bytes(), time.perf_counter()
     torch.manual_seed(0)
     # A node for each 100 events, and a few nodes have many of them.
@@ -78,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parts = {part.__name__: part for part in (speed, peer, growth)}
+    parts = {part.__name__: part for part in (speed, peer, growth, reading)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("input")
     parser.add_argument("--threads", type=int, default=2)

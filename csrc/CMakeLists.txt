@@ -46,5 +46,5 @@ if(SLIMSTEP_PYTHON)
   endfunction()
   add_extension(_C bindings slimstep)
   # The temporal library serves Python alone, so it is compiled straight into its extension.
-  add_extension(_temporal temporal slimstep_torch slimstep_threads)
+  add_extension(_temporal temporal slimstep slimstep_threads)
 endif()

@@ -1,6 +1,6 @@
 # cpu/ and cuda/ have one file of each of these names.
-set(operations adafactor adamw backend clip conjugate decode dequantize generate moments pack
-               recode reduce scales select sketch slim update)
+set(operations adafactor adamw attention backend clip conjugate decode dequantize generate moments
+               pack recode reduce scales select sketch slim update)
 list(TRANSFORM operations REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/cpu/\\1.cpp"
      OUTPUT_VARIABLE cpu_sources)
 list(TRANSFORM operations REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/cuda/\\1.cu"

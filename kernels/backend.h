@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/attention_jobs.h"
 #include "kernels/jobs.h"
 #include "kernels/mask_jobs.h"
 #include "kernels/slim_job.h"
@@ -49,13 +50,16 @@ struct Backend {
   Kernel<SelectJob> select;
   Kernel<PackJob> pack;
   Kernel<UnpackJob> unpack;
+  Kernel<TimeCodeJob> time_code;
+  Kernel<AttentionJob> attention;
 };
 
 /// Expands `X(name)` for each kernel, in the table's order.
 // clang-format off
 #define SLIMSTEP_FOR_EACH_KERNEL(X)                                                         \
   X(generate) X(reduce) X(sketch) X(moments) X(scales) X(update) X(adamw) X(adafactor)      \
-  X(slim) X(clip) X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack) X(unpack)
+  X(slim) X(clip) X(recode) X(decode) X(dequantize) X(conjugate) X(select) X(pack)   \
+  X(unpack) X(time_code) X(attention)
 // clang-format on
 
 /// Every instruction set that this processor runs, slowest first.

@@ -23,6 +23,8 @@ void conjugate(std::span<const ConjugateJob> jobs, const Queue& queue);
 void select(std::span<const SelectJob> jobs, const Queue& queue);
 void pack(std::span<const PackJob> jobs, const Queue& queue);
 void unpack(std::span<const UnpackJob> jobs, const Queue& queue);
+void time_code(std::span<const TimeCodeJob> jobs, const Queue& queue);
+void attention(std::span<const AttentionJob> jobs, const Queue& queue);
 
 /// The last stage of a left reduction: adds each column's partial sums.
 void fold_partials(std::span<const ReduceJob> jobs, const Queue& queue);

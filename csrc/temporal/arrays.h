@@ -1,4 +1,4 @@
-// Checked views of the host tensors that the temporal code reads and writes.
+// Checked views of the tensors that the temporal code reads and writes.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,12 +8,13 @@
 namespace slimstep::temporal {
 
 template <class T>
-std::span<T> elements(const at::Tensor& tensor, const char* name, at::IntArrayRef sizes) {
+std::span<T> elements(const at::Tensor& tensor, const char* name, at::IntArrayRef sizes,
+                      at::Device device = at::kCPU) {
   constexpr at::ScalarType kType = c10::CppTypeToScalarType<std::remove_const_t<T>>::value;
-  TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.is_contiguous() && tensor.scalar_type() == kType &&
-                        tensor.sizes() == sizes,
-                    name, " must be a contiguous ", kType, " tensor of shape ", sizes,
-                    " on the CPU, but is ", tensor.toString(), tensor.sizes());
+  TORCH_CHECK_VALUE(tensor.device() == device && tensor.is_contiguous() &&
+                        tensor.scalar_type() == kType && tensor.sizes() == sizes,
+                    name, " must be a contiguous ", kType, " tensor of shape ", sizes, " on ",
+                    device, ", but is ", tensor.toString(), tensor.sizes());
   return {static_cast<T*>(tensor.data_ptr()), static_cast<std::size_t>(tensor.numel())};
 }
 

@@ -1,250 +1,122 @@
 #include "csrc/temporal/attention.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
+#include <numeric>
 
+#include "csrc/ops/device.h"
 #include "csrc/temporal/arrays.h"
-
-// The loops below are plain, and the compiler vectorises a copy for processors with FMA.
-#if defined(__x86_64__) && !defined(__clang__)
-#define SLIMSTEP_VECTORISED __attribute__((target_clones("fma", "default"), flatten))
-#else
-#define SLIMSTEP_VECTORISED
-#endif
 
 namespace slimstep::temporal {
 namespace {
 
-using Index = std::int64_t;
-
-constexpr float kLeak = 0.2F;
-constexpr Index kRootsPerThread = 64;
-
-/// Whole turns are dropped in fp64, since fp32 cannot tell one second from the next in a year.
-void write_time_code(double age, std::span<const double> frequencies, float* out) {
-  constexpr double kRounder = 0x1.8p52;
-  constexpr auto kTurn = static_cast<float>(2 * std::numbers::pi);
-  const double scaled = age / (2 * std::numbers::pi);
-  const double* frequency = frequencies.data();
-  const Index size = std::ssize(frequencies);
-#pragma omp simd
-  for (Index i = 0; i < size; ++i) {
-    const double turns = scaled * frequency[i];
-    const auto part = static_cast<float>(turns - ((turns + kRounder) - kRounder));
-    // The cosine as a sine on [−π/2, π/2], where its series to x¹¹ is exact in fp32.
-    const float x = kTurn * (0.25F - std::abs(part));
-    const float s = x * x;
-    const float tail = -1.0F / 5040 + s * (1.0F / 362880 + s * (-1.0F / 39916800.0F));
-    out[i] = x + x * s * (-1.0F / 6 + s * (1.0F / 120 + s * tail));
-  }
-}
-
-float dot(const float* a, const float* b, Index size) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (Index i = 0; i < size; ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-void add_scaled(float* to, float factor, const float* x, Index size) {
-#pragma omp simd
-  for (Index i = 0; i < size; ++i) to[i] += factor * x[i];
-}
-
-void softmax(const float* scores, Index size, float* weights) {
-  if (size == 0) return;
-  const float most = *std::max_element(scores, scores + size);
-  float total = 0;
-  for (Index i = 0; i < size; ++i) total += weights[i] = std::exp(scores[i] - most);
-  for (Index i = 0; i < size; ++i) weights[i] /= total;
-}
-
-/// The checked inputs.
-struct Problem {
-  Index heads, root_nodes, roots, slots, nodes, width, feature_count, length;
-  std::span<const Index> root_places, neighbours, events;
-  std::span<const double> ages, frequencies;
-  std::span<const float> queries, states, features, keep;
-
-  explicit Problem(const Attention& of)
-      : heads(of.queries.size(0)),
-        root_nodes(of.sample.root_nodes),
-        roots(of.sample.neighbours.size(0)),
-        slots(of.sample.neighbours.size(1)),
-        nodes(of.states.size(0)),
-        width(of.states.size(1)),
-        feature_count(of.features.size(1)),
-        length(width + feature_count + of.frequencies.numel()),
-        root_places(indices(of.sample.roots, "roots", roots, root_nodes)),
-        neighbours(indices(of.sample.neighbours, "neighbours", {roots, slots}, nodes, -1)),
-        events(indices(of.sample.events, "events", {roots, slots}, of.features.size(0), -1)),
-        ages(elements<const double>(of.sample.ages, "ages", {roots, slots})),
-        frequencies(elements<const double>(of.frequencies, "frequencies", of.frequencies.numel())),
-        queries(elements<const float>(of.queries, "queries", {heads, root_nodes, length})),
-        states(elements<const float>(of.states, "states", {nodes, width})),
-        features(elements<const float>(of.features, "features", of.features.sizes())) {
-    if (of.keep.defined()) keep = elements<const float>(of.keep, "keep", {roots, heads, slots});
-  }
-
-  /// Writes the vectors of the root's neighbours, and returns how many it has.
-  Index gather(Index root, float* vectors) const {
-    Index count = 0;
-    for (Index i = root * slots; count < slots && neighbours[i] >= 0; ++i, ++count) {
-      float* to =
-          std::copy_n(states.data() + neighbours[i] * width, width, vectors + count * length);
-      to = std::copy_n(features.data() + events[i] * feature_count, feature_count, to);
-      write_time_code(ages[i], frequencies, to);
-    }
-    return count;
-  }
-
-  [[nodiscard]] Index query_at(Index head, Index root) const {
-    return (head * root_nodes + root_places[root]) * length;
-  }
-  [[nodiscard]] Index sum_at(Index head, Index root) const {
-    return (head * roots + root) * length;
-  }
-  [[nodiscard]] Index scores_at(Index head, Index root) const {
-    return (root * heads + head) * slots;
-  }
-  [[nodiscard]] float kept(Index at) const { return keep.empty() ? 1 : keep[at]; }
-};
-
-SLIMSTEP_VECTORISED void write_time_codes(std::span<const double> ages,
-                                          std::span<const double> frequencies, float* out) {
-  for (const double age : ages) {
-    write_time_code(age, frequencies, out);
-    out += frequencies.size();
-  }
-}
-
-SLIMSTEP_VECTORISED void attend(const Problem& p, Index begin, Index end, float* sums,
-                                float* scores) {
-  std::vector<float> vectors(p.slots * p.length);
-  std::vector<float> weights(p.slots);
-  for (Index root = begin; root < end; ++root) {
-    const Index count = p.gather(root, vectors.data());
-    for (Index head = 0; head < p.heads; ++head) {
-      const Index first = p.scores_at(head, root);
-      for (Index n = 0; n < count; ++n) {
-        const float x = dot(&p.queries[p.query_at(head, root)], &vectors[n * p.length], p.length);
-        scores[first + n] = x > 0 ? x : kLeak * x;
-      }
-      softmax(scores + first, count, weights.data());
-      float* sum = sums + p.sum_at(head, root);
-      std::fill_n(sum, p.length, 0.0F);
-      for (Index n = 0; n < count; ++n) {
-        add_scaled(sum, weights[n] * p.kept(first + n), &vectors[n * p.length], p.length);
-      }
-    }
-  }
-}
-
-struct Gradients {
-  const float* scores;
-  const float* of_sums;
-  float* of_queries;
-  float* of_states;
-  /// For each score: the weight after dropout, and the gradient of the dot product.
-  std::vector<float> weights, of_dots;
-};
-
-/// The nodes whose gradients one thread adds to. Each sum then has one order, that of the roots.
-struct Share {
-  Index part, parts;
-  [[nodiscard]] bool has(Index node) const { return node >= 0 && node % parts == part; }
-};
-
-SLIMSTEP_VECTORISED void add_to_queries(const Problem& p, Gradients& g, Share share) {
-  std::vector<float> vectors(p.slots * p.length);
-  for (Index root = 0; root < p.roots; ++root) {
-    if (!share.has(p.root_places[root])) continue;
-    const Index count = p.gather(root, vectors.data());
-    for (Index head = 0; head < p.heads; ++head) {
-      const Index first = p.scores_at(head, root);
-      float* weights = g.weights.data() + first;
-      float* of_dots = g.of_dots.data() + first;
-      softmax(g.scores + first, count, weights);
-      float mean = 0;
-      for (Index n = 0; n < count; ++n) {
-        of_dots[n] = p.kept(first + n) *
-                     dot(g.of_sums + p.sum_at(head, root), &vectors[n * p.length], p.length);
-        mean += weights[n] * of_dots[n];
-      }
-      for (Index n = 0; n < count; ++n) {
-        of_dots[n] = weights[n] * (of_dots[n] - mean) * (g.scores[first + n] > 0 ? 1 : kLeak);
-        weights[n] *= p.kept(first + n);
-        add_scaled(g.of_queries + p.query_at(head, root), of_dots[n], &vectors[n * p.length],
-                   p.length);
-      }
-    }
-  }
-}
-
-SLIMSTEP_VECTORISED void add_to_states(const Problem& p, Gradients& g, Share share) {
-  for (Index root = 0; root < p.roots; ++root) {
-    for (Index n = 0; n < p.slots; ++n) {
-      const Index node = p.neighbours[root * p.slots + n];
-      for (Index head = 0; head < p.heads && share.has(node); ++head) {
-        const Index at = p.scores_at(head, root) + n;
-        float* to = g.of_states + node * p.width;
-        add_scaled(to, g.weights[at], g.of_sums + p.sum_at(head, root), p.width);
-        add_scaled(to, g.of_dots[at], &p.queries[p.query_at(head, root)], p.width);
-      }
-    }
-  }
+template <class Job>
+void run_on(at::Device device, kernels::Kernel<Job> kernels::Backend::*kernel, const Job& job) {
+  const c10::DeviceGuard guard(device);
+  ops::Device::open_capturable(device).run_one(kernel, job);
 }
 
 }  // namespace
 
 at::Tensor time_code(const at::Tensor& ages, const at::Tensor& frequencies) {
-  at::Tensor codes = at::empty({ages.numel(), frequencies.numel()}, at::kFloat);
-  write_time_codes(elements<const double>(ages, "ages", ages.numel()),
-                   elements<const double>(frequencies, "frequencies", frequencies.numel()),
-                   codes.data_ptr<float>());
+  const at::Device device = ages.device();
+  const std::int64_t count = ages.numel();
+  const std::int64_t length = frequencies.numel();
+  at::Tensor codes = at::empty({count, length}, ages.options().dtype(at::kFloat));
+  run_on(device, &kernels::Backend::time_code,
+         {.ages = elements<const double>(ages, "ages", count, device).data(),
+          .count = count,
+          .frequencies = elements<const double>(frequencies, "frequencies", length, device).data(),
+          .length = length,
+          .codes = codes.data_ptr<float>()});
   return codes;
 }
 
-std::pair<at::Tensor, at::Tensor> Attention::forward() const {
-  const Problem p(*this);
-  at::Tensor sums = at::empty({p.heads, p.roots, p.length}, at::kFloat);
-  at::Tensor scores = at::zeros({p.roots, p.heads, p.slots}, at::kFloat);
-  // Roots that have neighbours come first, so blocks of them are dealt to the threads in turn.
-  const Index parts = at::get_num_threads();
-  at::parallel_for(0, parts, 1, [&](Index first_part, Index end_part) {
-    for (Index part = first_part; part < end_part; ++part) {
-      for (Index root = part * kRootsPerThread; root < p.roots; root += parts * kRootsPerThread) {
-        attend(p, root, std::min(root + kRootsPerThread, p.roots), sums.data_ptr<float>(),
-               scores.data_ptr<float>());
-      }
-    }
-  });
-  return {sums, scores};
+template <class T>
+T* Attention::held(const at::Tensor& tensor) {
+  return held_
+      .emplace_back(tensor.to(floats_.device(), tensor.scalar_type(), /*non_blocking=*/true))
+      .data_ptr<T>();
 }
 
-std::pair<at::Tensor, at::Tensor> Attention::backward(const at::Tensor& scores,
-                                                      const at::Tensor& sums_gradient) const {
-  const Problem p(*this);
-  at::Tensor of_queries = at::zeros(queries.sizes(), at::kFloat);
-  at::Tensor of_states = at::zeros(states.sizes(), at::kFloat);
-  Gradients gradients{
-      elements<const float>(scores, "scores", {p.roots, p.heads, p.slots}).data(),
-      elements<const float>(sums_gradient, "the gradient", {p.heads, p.roots, p.length}).data(),
-      of_queries.data_ptr<float>(),
-      of_states.data_ptr<float>(),
-      std::vector<float>(scores.numel()),
-      std::vector<float>(scores.numel())};
-  const Index parts = at::get_num_threads();
-  for (const auto add : {add_to_queries, add_to_states}) {
-    at::parallel_for(0, parts, 1, [&](Index begin, Index end) {
-      for (Index part = begin; part < end; ++part) add(p, gradients, {part, parts});
-    });
+Attention::Attention(const Sample& sample, const at::Tensor& queries, const at::Tensor& states,
+                     const at::Tensor& features, const at::Tensor& frequencies,
+                     const std::optional<at::Tensor>& keep)
+    : sample_(sample),
+      floats_(at::TensorOptions(at::kFloat).device(states.device())),
+      job_{.heads = queries.size(0),
+           .roots = sample.neighbours.size(0),
+           .slots = sample.neighbours.size(1),
+           .root_nodes = sample.root_nodes,
+           .nodes = states.size(0),
+           .width = states.size(1),
+           .feature_count = features.size(1),
+           .code_length = frequencies.numel()} {
+  kernels::AttentionJob& job = job_;
+  job.length = job.width + job.feature_count + job.code_length;
+  auto input = [&](const at::Tensor& tensor, const char* name, at::IntArrayRef sizes) {
+    elements<float>(tensor, name, sizes, states.device());
+    return held<float>(tensor);
+  };
+  indices(sample.roots, "roots", job.roots, job.root_nodes);
+  indices(sample.neighbours, "neighbours", {job.roots, job.slots}, job.nodes, -1);
+  indices(sample.events, "events", {job.roots, job.slots}, features.size(0), -1);
+  elements<double>(frequencies, "frequencies", job.code_length);
+  job.root_places = held<std::int64_t>(sample.roots);
+  job.neighbours = held<std::int64_t>(sample.neighbours);
+  job.events = held<std::int64_t>(sample.events);
+  job.ages = held<double>(sample.ages);
+  job.frequencies = held<double>(frequencies);
+  job.queries = input(queries, "queries", {job.heads, job.root_nodes, job.length});
+  job.states = input(states, "states", {job.nodes, job.width});
+  job.features = input(features, "features", {features.size(0), job.feature_count});
+  if (keep) job.keep = input(*keep, "keep", {job.roots, job.heads, job.slots});
+  job.scores = held<float>(at::empty({job.roots, job.heads, job.slots}, floats_));
+  job.weights = held<float>(at::empty({job.roots, job.heads, job.slots}, floats_));
+}
+
+at::Tensor Attention::forward() const {
+  kernels::AttentionJob job = job_;
+  at::Tensor sums = at::empty({job.heads, job.roots, job.length}, floats_);
+  job.sums = sums.data_ptr<float>();
+  run_on(floats_.device(), &kernels::Backend::attention, job);
+  return sums;
+}
+
+kernels::Groups Attention::grouped(const at::Tensor& keys, std::int64_t groups) {
+  const auto all = elements<const std::int64_t>(keys, "keys", keys.sizes());
+  const at::Tensor starts = at::zeros(groups + 1, at::kLong);
+  const at::Tensor members = at::empty(keys.numel(), at::kLong);
+  // These are the groups' ends at first, and move back to their starts.
+  const auto next = elements<std::int64_t>(starts, "starts", groups + 1);
+  for (const std::int64_t key : all) {
+    if (key >= 0) ++next[key];
   }
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  auto* places = members.data_ptr<std::int64_t>();
+  for (std::int64_t i = std::ssize(all) - 1; i >= 0; --i) {
+    if (all[i] >= 0) places[--next[all[i]]] = i;
+  }
+  return {held<std::int64_t>(starts), held<std::int64_t>(members)};
+}
+
+std::pair<at::Tensor, at::Tensor> Attention::backward(const at::Tensor& sums_gradient) {
+  kernels::AttentionJob job = job_;
+  const at::Tensor of_dots = at::empty({job.roots, job.heads, job.slots}, floats_);
+  at::Tensor of_queries = at::empty({job.heads, job.root_nodes, job.length}, floats_);
+  at::Tensor of_states = at::empty({job.nodes, job.width}, floats_);
+  job.pass = kernels::AttentionJob::Pass::Backward;
+  job.of_sums = elements<float>(sums_gradient, "the gradient", {job.heads, job.roots, job.length},
+                                floats_.device())
+                    .data();
+  job.of_dots = of_dots.data_ptr<float>();
+  job.of_queries = of_queries.data_ptr<float>();
+  job.of_states = of_states.data_ptr<float>();
+  job.roots_by_node = grouped(sample_.roots, job.root_nodes);
+  job.slots_by_node = grouped(sample_.neighbours, job.nodes);
+  run_on(floats_.device(), &kernels::Backend::attention, job);
   return {of_queries, of_states};
 }
 

@@ -75,6 +75,21 @@ Graph::Graph(const at::Tensor& sources, const at::Tensor& destinations, const at
   });
 }
 
+Graph::Entries Graph::events_before(std::int64_t node, double time) const {
+  const Entries list = by_time_[node];
+  return {list.begin(), std::ranges::lower_bound(list, time, {}, &Entry::time)};
+}
+
+Graph::Entries Graph::meetings_before(std::int64_t source, std::int64_t destination,
+                                      double time) const {
+  const Entries list = by_destination_[source];
+  const auto first = std::ranges::lower_bound(list, destination, {}, &Entry::other);
+  if (first == list.end() || first->other != destination) return {};
+  return {first, std::partition_point(first, list.end(), [&](const Entry& entry) {
+            return entry.other == destination && entry.time < time;
+          })};
+}
+
 Sample Graph::sample(const at::Tensor& roots, const at::Tensor& times, std::int64_t count) const {
   const std::int64_t size = roots.numel();
   const auto nodes = indices(roots, "roots", size, nodes_);
@@ -90,8 +105,8 @@ Sample Graph::sample(const at::Tensor& roots, const at::Tensor& times, std::int6
   auto* ages = result.ages.data_ptr<double>();
   at::parallel_for(0, size, kLookupsPerThread, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t root = begin; root < end; ++root) {
-      const auto list = by_time_[nodes[root]];
-      auto next = std::ranges::lower_bound(list, when[root], {}, &Entry::time);
+      const Entries list = events_before(nodes[root], when[root]);
+      auto next = list.end();
       for (std::int64_t i = root * count; i < (root + 1) * count; ++i) {
         const Entry entry = next == list.begin() ? Entry{when[root], -1, -1} : *--next;
         neighbours[i] = entry.other;
@@ -119,13 +134,9 @@ at::Tensor Graph::pair_history(const at::Tensor& sources, const at::Tensor& dest
   const auto to = indices(destinations, "destinations", size, nodes_);
   const auto when = elements<const double>(times, "times", size);
   auto look_up = [&](std::int64_t source, std::int64_t destination, double time, double* out) {
-    const auto list = by_destination_[source];
-    const auto first = std::ranges::lower_bound(list, destination, {}, &Entry::other);
-    const auto end = std::partition_point(first, list.end(), [&](const Entry& entry) {
-      return entry.other == destination && entry.time < time;
-    });
-    out[0] = static_cast<double>(end - first);
-    out[1] = end == first ? INFINITY : time - (end - 1)->time;
+    const Entries met = meetings_before(source, destination, time);
+    out[0] = static_cast<double>(met.size());
+    out[1] = met.empty() ? INFINITY : time - met.back().time;
   };
   at::Tensor history = at::empty({size, 2, 2}, at::kDouble);
   auto* out = history.data_ptr<double>();
@@ -136,6 +147,55 @@ at::Tensor Graph::pair_history(const at::Tensor& sources, const at::Tensor& dest
     }
   });
   return history;
+}
+
+at::Tensor Graph::partners(const at::Tensor& nodes, const at::Tensor& times,
+                           std::int64_t count) const {
+  const std::int64_t size = times.numel();
+  const auto own = indices(nodes, "nodes", size, nodes_);
+  const auto when = elements<const double>(times, "times", size);
+  at::Tensor result = at::empty({size, count}, at::kLong);
+  for (std::int64_t i = 0; i < size; ++i) {
+    const Entries list = events_before(own[i], when[i]);
+    std::int64_t* first = result.data_ptr<std::int64_t>() + i * count;
+    std::int64_t* end = first;
+    for (const Entry& entry : list.last(std::min<std::size_t>(count, list.size()))) {
+      if (std::find(first, end, entry.other) == end) *end++ = entry.other;
+    }
+    std::fill(end, first + count, -1);
+  }
+  return result;
+}
+
+at::Tensor Graph::activity(const at::Tensor& sources, const at::Tensor& destinations,
+                           const at::Tensor& times) const {
+  const std::int64_t size = times.numel();
+  const auto from = indices(sources, "sources", size, nodes_);
+  const auto to = indices(destinations, "destinations", size, nodes_);
+  const auto when = elements<const double>(times, "times", size);
+  auto look_up = [&](std::int64_t source, std::int64_t destination, double time, float* out) {
+    auto age_of = [&](Entries list, std::size_t back) {
+      return list.size() < back ? kNever : static_cast<float>(time - list[list.size() - back].time);
+    };
+    const Entries met = meetings_before(source, destination, time);
+    for (const std::int64_t node : {source, destination}) {
+      const Entries list = events_before(node, time);
+      const auto since = met.empty()
+                             ? list.begin()
+                             : std::ranges::upper_bound(list, met.back().time, {}, &Entry::time);
+      *out++ = static_cast<float>(list.size());
+      *out++ = static_cast<float>(list.end() - since);
+      for (const std::size_t back : {1, 4, 16, 64}) *out++ = age_of(list, back);
+    }
+    for (const std::size_t back : {2, 4}) *out++ = age_of(met, back);
+  };
+  at::Tensor result = at::empty({size, kActivities}, at::kFloat);
+  auto* out = result.data_ptr<float>();
+  at::parallel_for(0, size, kLookupsPerThread, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i)
+      look_up(from[i], to[i], when[i], out + kActivities * i);
+  });
+  return result;
 }
 
 }  // namespace slimstep::temporal

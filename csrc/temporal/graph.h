@@ -33,6 +33,20 @@ class Graph {
   [[nodiscard]] at::Tensor pair_history(const at::Tensor& sources, const at::Tensor& destinations,
                                         const at::Tensor& times) const;
 
+  /// Nodes × count: the distinct other ends of each node's `count` latest events before its time,
+  /// and then -1.
+  [[nodiscard]] at::Tensor partners(const at::Tensor& nodes, const at::Tensor& times,
+                                    std::int64_t count) const;
+
+  /// Pairs × kActivities, in fp32: how busy and how popular the two were, strictly before the time.
+  /// Each end has its number of events, its number since the two last met, and the ages of its
+  /// 1st, 4th, 16th and 64th latest. Then come the ages of the pair's 2nd and 4th latest events.
+  /// The age of an event that there never was is kNever.
+  [[nodiscard]] at::Tensor activity(const at::Tensor& sources, const at::Tensor& destinations,
+                                    const at::Tensor& times) const;
+  static constexpr std::int64_t kActivities = 14;
+  static constexpr float kNever = 1e9F;
+
  private:
   struct Entry {
     double time;
@@ -52,6 +66,13 @@ class Graph {
       return {entries.data() + starts[node], entries.data() + starts[node + 1]};
     }
   };
+
+  using Entries = std::span<const Entry>;
+
+  /// The node's events, and the pair's in its direction, from strictly before the time.
+  [[nodiscard]] Entries events_before(std::int64_t node, double time) const;
+  [[nodiscard]] Entries meetings_before(std::int64_t source, std::int64_t destination,
+                                        double time) const;
 
   std::int64_t nodes_;
   Lists by_time_;         ///< Both directions. A self-loop stands once.

@@ -34,7 +34,10 @@ void bind_graph(py::module_& module) {
       .def(py::init(without_gil<In, In, In, Index>(
           [](const auto&... args) { return std::make_unique<Graph>(args...); })))
       .def("sample", without_gil<const Graph&, In, In, Index>(&Graph::sample))
-      .def("pair_history", without_gil<const Graph&, In, In, In>(&Graph::pair_history));
+      .def("pair_history", without_gil<const Graph&, In, In, In>(&Graph::pair_history))
+      .def("partners", without_gil<const Graph&, In, In, Index>(&Graph::partners))
+      .def("activity", without_gil<const Graph&, In, In, In>(&Graph::activity))
+      .def_readonly_static("activities", &Graph::kActivities);
 }
 
 void bind_node_memory(py::module_& module) {
@@ -57,13 +60,10 @@ void bind_node_memory(py::module_& module) {
 void bind_attention(py::module_& module) {
   module.def("time_code", without_gil<In, In>(&time_code));
   py::class_<Attention>(module, "Attention")
-      .def(py::init([](const Sample& sample, In queries, In states, In features, In frequencies,
-                       const std::optional<at::Tensor>& keep) {
-        return Attention{sample,   queries,     states,
-                         features, frequencies, keep.value_or(at::Tensor())};
-      }))
+      .def(py::init(translated<const Sample&, In, In, In, In, const std::optional<at::Tensor>&>(
+          [](const auto&... args) { return std::make_unique<Attention>(args...); })))
       .def("forward", without_gil<const Attention&>(&Attention::forward))
-      .def("backward", without_gil<const Attention&, In, In>(&Attention::backward));
+      .def("backward", without_gil<Attention&, In>(&Attention::backward));
 }
 
 }  // namespace

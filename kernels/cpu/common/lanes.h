@@ -25,6 +25,7 @@ inline constexpr int kLanes = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Doubles = double __attribute__((vector_size(8 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -48,6 +49,8 @@ SLIMSTEP_INLINE Floats as_floats(Bits x) { return same_bits<Floats>(x); }
 SLIMSTEP_INLINE Floats to_floats(Bits x) {
   return __builtin_convertvector(same_bits<Ints>(x), Floats);
 }
+
+SLIMSTEP_INLINE Floats rounded_to_floats(Doubles x) { return __builtin_convertvector(x, Floats); }
 
 /// Towards zero, as a signed integer.
 SLIMSTEP_INLINE Bits truncated(Floats x) {

@@ -6,6 +6,7 @@
 namespace slimstep::kernels::SLIMSTEP_TARGET {
 
 using Floats = float;
+using Doubles = double;
 using Bits = std::uint32_t;
 using Mask = bool;
 
@@ -16,6 +17,7 @@ struct WideProduct {
 SLIMSTEP_INLINE Bits as_bits(float x) { return __float_as_uint(x); }
 SLIMSTEP_INLINE float as_floats(Bits x) { return __uint_as_float(x); }
 SLIMSTEP_INLINE float to_floats(Bits x) { return static_cast<float>(static_cast<std::int32_t>(x)); }
+SLIMSTEP_INLINE float rounded_to_floats(double x) { return static_cast<float>(x); }
 SLIMSTEP_INLINE Bits truncated(float x) { return static_cast<Bits>(static_cast<std::int32_t>(x)); }
 SLIMSTEP_INLINE Bits scalar_bits(float x) { return as_bits(x); }
 SLIMSTEP_INLINE float scalar_float(Bits x) { return as_floats(x); }

@@ -4,6 +4,7 @@ Nothing here is fast or saves memory, and nothing calls the extension. The tests
 `slimstep check` use it; the optimizers never do.
 """
 
+from slimstep._reference.attention import attended, time_code
 from slimstep._reference.formats import basis_values, exact_moment, int8_values, moment_values
 from slimstep._reference.galore import GaLore, GaLoreAdafactor
 from slimstep._reference.generator import philox, random_projection, sketch_projection
@@ -19,6 +20,7 @@ __all__ = [
     "GaLoreAdafactor",
     "SCSAdamW",
     "Slim",
+    "attended",
     "basis_values",
     "exact_moment",
     "int8_values",
@@ -29,5 +31,6 @@ __all__ = [
     "side",
     "sketch_projection",
     "svd_basis",
+    "time_code",
     "update_sizes",
 ]

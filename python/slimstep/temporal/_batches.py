@@ -13,6 +13,8 @@ from slimstep.temporal._events import Events
 
 # A draw that is still true after so many stays out of the ranking.
 _MOST_REDRAWS = 32
+# A source's recent partners are those of its latest so many events.
+_PARTNER_EVENTS = 32
 
 
 def generator_for(*key: int | str, device: torch.device | str = "cpu") -> torch.Generator:
@@ -29,8 +31,11 @@ class Question:
     sources: int
     columns: int
     pair_history: Tensor  # Columns × sources × direction × (count, age).
+    activity: Tensor  # A row for each candidate.
     # Sources × columns. A true destination counts only in the first column.
     counts: Tensor | None
+    # Sources × columns: the log of how often each is drawn, unless all are drawn equally often.
+    log_chances: Tensor | None
 
 
 @dataclass
@@ -60,15 +65,43 @@ class Stream:
         count, candidates = len(columns), columns.flatten()
         roots = torch.cat([sources, candidates])
         sample = self._graph.sample(roots, times.repeat(1 + count), neighbours)
-        history = self._graph.pair_history(sources.repeat(count), candidates, times.repeat(count))
-        return Question(
-            sample, len(sources), count, history.view(count, len(sources), 2, 2), counts
-        )
+        pairs = sources.repeat(count), candidates, times.repeat(count)
+        history = self._graph.pair_history(*pairs).view(count, len(sources), 2, 2)
+        # Without neighbours, a question is only for writing memories.
+        activity = self._graph.activity(*pairs) if neighbours else torch.empty(0)
+        return Question(sample, len(sources), count, history, activity, counts, None)
 
     def question_on(
         self, span: range, negatives: int, neighbours: int, generator: torch.Generator | None = None
     ) -> Question:
         """With negatives that are drawn uniformly from the destinations that are not true."""
+        return self._question_among(span, *self._drawn(span, negatives, generator), neighbours)
+
+    def harder_question_on(
+        self, span: range, negatives: int, neighbours: int, generator: torch.Generator
+    ) -> Question:
+        """The first negative is one of the source's recent partners, which a uniform draw rarely
+        finds. If that is a true destination, it does not count."""
+        drawn, are_true = self._drawn(span, negatives, generator)
+        rows = slice(span.start, span.stop)
+        partners = self._graph.partners(
+            self.events.sources[rows], self.times[rows], _PARTNER_EVENTS
+        )
+        known = (partners >= 0).sum(1)
+        has_any = known > 0
+        places = (torch.rand(len(span), generator=generator, dtype=torch.float64) * known).long()
+        drawn[0] = partners.gather(1, places[:, None])[:, 0].where(has_any, drawn[0])
+        are_true[0] = self.are_true(torch.arange(span.start, span.stop), drawn[0])
+        question = self._question_among(span, drawn, are_true, neighbours)
+        columns = torch.cat([self.events.destinations[None, rows], drawn])
+        as_partner = (columns[..., None] == partners).any(-1) / known.clamp(min=1)
+        as_any = (negatives - has_any.long()) / len(self.destinations)
+        question.log_chances = (as_partner + as_any).log().T
+        return question
+
+    def _drawn(
+        self, span: range, negatives: int, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
         first, end = self.destinations.start, self.destinations.stop
         drawn = torch.randint(first, end, (negatives, len(span)), generator=generator)
         events = torch.arange(span.start, span.stop).expand_as(drawn)
@@ -79,7 +112,7 @@ class Stream:
                 break
             drawn[places] = torch.randint(first, end, places[0].shape, generator=generator)
             are_true[places] = self.are_true(events[places], drawn[places])
-        return self._question_among(span, drawn, are_true, neighbours)
+        return drawn, are_true
 
     def question_against(self, span: range, destinations: range, neighbours: int) -> Question:
         others = torch.arange(destinations.start, destinations.stop)[:, None].repeat(1, len(span))
@@ -136,17 +169,7 @@ def with_memories(
     nodes = [question.sample.nodes for question in questions]
     sizes = list(map(len, nodes))
     parts = [column.split_with_sizes(sizes) for column in memory.read(number, torch.cat(nodes))]
-    return [
-        Batch(
-            it.sample,
-            it.sources,
-            it.columns,
-            it.pair_history,
-            it.counts,
-            *(part[i] for part in parts),
-        )
-        for i, it in enumerate(questions)
-    ]
+    return [Batch(*vars(it).values(), *own) for it, *own in zip(questions, *parts, strict=True)]
 
 
 def cut(span: range, size: int) -> list[range]:

@@ -16,7 +16,7 @@ Rivals = int | Literal["all"]
 NEGATIVES = 49
 # A batch's drawn negatives are all in memory at once.
 MOST_DRAWN = 999
-_CANDIDATES_AT_ONCE = 30_000
+_CANDIDATES_AT_ONCE = 9_000
 
 
 class Replay:

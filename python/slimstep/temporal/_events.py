@@ -8,6 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from slimstep.temporal._room import require_room
+
+# A name, and a place in each list of the graph.
+_LEAST_NODE_BYTES = 80
+
 
 class Events:
     """Who met whom and when, with optional features (events × features).
@@ -36,6 +41,7 @@ class Events:
         if len(set(lengths)) > 1:
             raise ValueError(f"sources, destinations, times and features have lengths {lengths}")
         nodes = 1 + max(int(end.max()) for end in ends)
+        require_room(_LEAST_NODE_BYTES * nodes, f"nodes that are numbered up to {nodes - 1:,}")
         if names is not None and len(names) < nodes:
             raise ValueError(f"there are {len(names)} names for {nodes} nodes")
         if first_destination is not None and not ends[0].max() < first_destination <= ends[1].min():

@@ -10,6 +10,11 @@ from slimstep import _temporal
 from slimstep.temporal._attention import attend
 from slimstep.temporal._batches import Batch
 from slimstep.temporal._events import Events
+from slimstep.temporal._room import require_room
+
+# The usual size and spread of log(1 + x), for each column of `Graph.activity`.
+_USUAL_ACTIVITY = torch.tensor([3.0, 2, 7, 9, 12, 15] * 2 + [15] * 2, device="cpu")
+_ACTIVITY_SPREAD = torch.tensor([2.0, 2, 5, 5, 5, 5] * 2 + [5] * 2, device="cpu")
 
 
 def require_whole(least: int, **options: int) -> None:
@@ -24,7 +29,8 @@ class Model(nn.Module):
     """Scores links between the nodes of `events`. A `Trainer` runs it.
 
     `width` is that of the memory, the time code and the embedding. `pair_history` tells the score
-    how often and when the two nodes met. `static_memory` adds a pre-trained vector for each node.
+    how often and when the two nodes met, and how popular each is. `static_memory` adds a
+    pre-trained vector for each node.
     """
 
     feature_mean: Tensor
@@ -48,6 +54,9 @@ class Model(nn.Module):
             raise ValueError(f"width must be a multiple of the {heads} heads, and is {width}")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, and is {dropout}")
+        # About 20 squares of weights, with their gradients and the best epoch's copy.
+        table = 2 * events.nodes * width if static_memory else 0
+        require_room(4 * (3 * 20 * width**2 + table), f"a model of width {width:,}")
         self.width, self.heads, self.neighbours, self.dropout = width, heads, neighbours, dropout
         # Fixed, since Adam wipes out the slow ones. No buffer, which .to() would round.
         self._frequencies = torch.logspace(0, -9, width, dtype=torch.float64)
@@ -71,6 +80,8 @@ class Model(nn.Module):
         self.as_destination = nn.Linear(width, width, bias=False)
         self.as_pair = nn.Linear(6, width, bias=False) if pair_history else None
         self.score = nn.Linear(width, 1, bias=False)
+        activities = _temporal.Graph.activities
+        self.as_activity = nn.Linear(activities, width, bias=False) if pair_history else None
 
     def _options(self) -> dict[str, Any]:
         sizes = {name: getattr(self, name) for name in ("width", "heads", "neighbours", "dropout")}
@@ -81,11 +92,20 @@ class Model(nn.Module):
         return (features.to(self.feature_mean) - self.feature_mean) / self.feature_deviation
 
     def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
-        device = features.device
-        memories, events = batch.memories.to(device), batch.mail_events.to(device)
-        codes = _temporal.time_code(batch.mail_times - batch.memory_times, self._frequencies)
+        memories, mails, events, ages, frequencies = (
+            tensor.to(features.device, non_blocking=True)
+            for tensor in (
+                batch.memories,
+                batch.mails,
+                batch.mail_events,
+                batch.mail_times - batch.memory_times,
+                self._frequencies,
+            )
+        )
         mail_features = features[events] * (events >= 0)[:, None]
-        mails = torch.cat([memories, batch.mails.to(device), mail_features, codes.to(device)], 1)
+        mails = torch.cat(
+            [memories, mails, mail_features, _temporal.time_code(ages, frequencies)], 1
+        )
         updated: Tensor = self.updater(mails, memories)
         return updated
 
@@ -98,12 +118,16 @@ class Model(nn.Module):
     ) -> Tensor:
         """Sources × candidates. Dropout needs a `generator`."""
         if self.static is not None:
-            memories = memories + self.static[batch.sample.nodes.to(memories.device)]
+            memories = (
+                memories + self.static[batch.sample.nodes.to(memories.device, non_blocking=True)]
+            )
         embeddings = self._embeddings(batch.sample, memories, features, generator)
         sources, candidates = embeddings.tensor_split([batch.sources])
         hidden = self.as_destination(candidates)
-        if self.as_pair is not None:
-            hidden += self.as_pair(_pair_features(batch.pair_history).to(hidden))
+        if self.as_pair is not None and self.as_activity is not None:
+            known = torch.cat([_pair_features(batch.pair_history), _scaled(batch.activity)], 1)
+            weight = torch.cat([self.as_pair.weight, self.as_activity.weight], 1)
+            hidden = hidden.addmm_(known.to(hidden, non_blocking=True), weight.T)
         hidden = hidden.view(batch.columns, batch.sources, self.width) + self.as_source(sources)
         scores: Tensor = self.score(hidden.relu_())[..., 0].T
         return scores
@@ -123,7 +147,7 @@ class Model(nn.Module):
         # The keys' matrix goes into the query, once a node, and the values' is applied after the
         # sum, once a root. Neither then meets each neighbour.
         by_head = (self.heads, self.width // self.heads)
-        own, roots = states[: sample.root_nodes], sample.roots.to(states.device)
+        own, roots = states[: sample.root_nodes], sample.roots.to(states.device, non_blocking=True)
         queries = self.query(own).view(len(own), *by_head).transpose(0, 1)
         queries = queries @ self.key.weight.view(*by_head, -1)
         keep = kept(len(roots), self.heads, self.neighbours)
@@ -145,13 +169,17 @@ class StaticModel(Model):
         self.table = nn.Parameter(0.1 * torch.randn(events.nodes, self.width))
 
     def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
-        return self.table.index_select(0, batch.sample.nodes.to(features.device))
+        return self.table.index_select(0, batch.sample.nodes.to(features.device, non_blocking=True))
 
 
 def _pair_features(history: Tensor) -> Tensor:
     counts, ages = history.flatten(0, 1).float().unbind(-1)
     has_met = counts > 0
     return torch.cat([has_met, counts.log1p(), ages.where(has_met, 0).log1p() / 10], 1)
+
+
+def _scaled(activity: Tensor) -> Tensor:
+    return activity.add(1).log_().sub_(_USUAL_ACTIVITY).div_(_ACTIVITY_SPREAD)
 
 
 def _dropout_factors(sizes: tuple[int, ...], share: float, generator: torch.Generator) -> Tensor:

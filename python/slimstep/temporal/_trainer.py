@@ -1,5 +1,6 @@
 """Trains a model on a stream, keeps the best one, and answers with it."""
 
+import bisect
 import contextlib
 import copy
 import math
@@ -15,7 +16,9 @@ from slimstep._optimizers import AdamW
 from slimstep.temporal._batches import Stream
 from slimstep.temporal._evaluation import MOST_DRAWN, NEGATIVES, Rivals, evaluate, next_destinations
 from slimstep.temporal._events import Events
+from slimstep.temporal._migration import from_version_1
 from slimstep.temporal._model import Model, StaticModel, require_whole
+from slimstep.temporal._room import require_room
 from slimstep.temporal._team import form_team
 from slimstep.temporal._training import Training
 
@@ -68,9 +71,12 @@ class Trainer:
                 f"but it is {eval_negatives!r}"
             )
         _require_fit(model, events, optimizer)
-        self._team = form_team(
-            parallelism, events.nodes * _temporal.NodeMemory.bytes_per_node(model.width)
-        )
+        memory_bytes = events.nodes * _temporal.NodeMemory.bytes_per_node(model.width)
+        require_room(2 * memory_bytes, f"{events.nodes:,} nodes of width {model.width:,}")
+        rivals = 1 if eval_negatives == "all" else eval_negatives
+        for part, others in zip(events._split()[:2], (negatives, rivals), strict=True):
+            _require_room_for_batch(model, min(batch_size, len(part)), others)
+        self._team = form_team(parallelism, memory_bytes)
         self._settings = {"batch_size": batch_size, "negatives": negatives, "seed": seed}
         own = (events._digest, model._options(), self._settings, eval_negatives, parallelism)
         if any(theirs != own for theirs in self._team.gather(own)):
@@ -118,7 +124,7 @@ class Trainer:
             for number, step in enumerate(taken, steps.start + 1):
                 events, seconds = events + step.events, seconds + time.perf_counter() - started
                 # On a short stream, one step of many trainers can end several epochs.
-                ended = sum(steps_by(it + 1) <= number for it in range(done, epochs))
+                ended = bisect.bisect(range(done + 1, epochs + 1), number, key=steps_by)
                 mrr = self._validate(ended) if ended else None
                 done += ended
                 if progress:
@@ -164,7 +170,7 @@ class Trainer:
         if isinstance(state.get("version"), int) and state["version"] > FORMAT_VERSION:
             raise ValueError(f"the state has format {state['version']}: upgrade slimstep")
         if state.get("version") == 1:
-            state = _from_version_1(state)
+            state = from_version_1(state, self.model, self.optimizer)
         if missing := own.keys() - state.keys():
             raise ValueError(f"this is not a temporal trainer's state: it has no {min(missing)!r}")
         if state["options"] != own["options"]:
@@ -211,10 +217,15 @@ class Trainer:
         return model.table.detach()
 
 
-def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    scores = state.get("validation_mrr")
-    best_epoch = 1 + scores.index(max(scores)) if scores else 0
-    return state | {"best_epoch": best_epoch, "best_ranked_against": None}
+def _require_room_for_batch(model: Model, events: int, negatives: int) -> None:
+    """Each root has its sampled neighbours, their scores and weights, and its sums and layers."""
+    floats = model.heads * (2 * model.neighbours + model.key.in_features) + 3 * model.width
+    root_bytes = 24 * model.neighbours + 4 * floats
+    what = (
+        f"a batch of {events:,} events, each with {negatives:,} negatives "
+        f"and {model.neighbours:,} neighbours,"
+    )
+    require_room(events * (2 + negatives) * root_bytes, what, model.feature_mean.device)
 
 
 def _require_fit(model: Model, events: Events, optimizer: torch.optim.Optimizer | None) -> None:

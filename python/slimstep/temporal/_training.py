@@ -33,11 +33,14 @@ class Training:
     def steps(
         self, model: Model, optimizer: torch.optim.Optimizer, steps: range
     ) -> Generator[Step, None, None]:
-        """Memory is empty at the first of `steps`. Close the generator to release it."""
+        """Memory is rebuilt up to the first of `steps`. Close the generator to release it."""
         team, stream = self._team, self._stream
         features = model._standardised(stream.events.features)
         params: list[torch.Tensor] = [p for p in model.parameters() if p.requires_grad]
         memory = team.shared_memory(stream.events.nodes, model.width)
+        earlier = self._steps_in_memory(steps.start)
+        is_harder = model.as_pair is not None and self._negatives > 1
+        question_on = stream.harder_question_on if is_harder else stream.question_on
 
         def prepare(number: int) -> tuple[list[Batch], list[Batch]]:
             """A batch for each of the shift's steps, and perhaps one more to write from."""
@@ -46,21 +49,22 @@ class Training:
             draws = generator_for("negatives", self._seed, step, team.rank)
             uses = min(team.shifts, steps.stop - step)
             questions = [
-                stream.question_on(span, self._negatives, model.neighbours, draws)
-                for _ in range(uses)
+                question_on(span, self._negatives, model.neighbours, draws) for _ in range(uses)
             ]
             questions += stream.question_for_write(span, settled)
-            batches = with_memories(questions, memory, number)
+            batches = with_memories(questions, memory, len(earlier) + number)
             return batches[:uses], batches[uses:]
 
         def write(number: int, batch: Batch, memories: torch.Tensor, other: list[Batch]) -> None:
             if other:
                 with torch.no_grad():
                     batch, memories = other[0], model._updated_memories(other[0], features)
-            self._write(memory, number, steps[number], batch, memories)
+            self._write(memory, len(earlier) + number, steps[number], batch, memories)
 
         with ThreadPoolExecutor(1) as background:
             try:
+                if team.shift == 0:
+                    self._rebuild(memory, model, features, earlier)
                 if team.shift < len(steps):
                     upcoming = background.submit(prepare, team.shift)
                 for number, step in enumerate(steps):
@@ -85,6 +89,20 @@ class Training:
                 memory.abandon()
                 raise
 
+    def _steps_in_memory(self, step: int) -> range:
+        """Those before `step` since this group's memory was last cleared."""
+        place = self._spans.index(self._span(step, self._team.group)) if step else 0
+        return range(max(0, step - place), step)
+
+    @torch.no_grad()
+    def _rebuild(
+        self, memory: _temporal.NodeMemory, model: Model, features: torch.Tensor, steps: range
+    ) -> None:
+        for number, step in enumerate(steps):
+            question = self._stream.question_on(self._own_parts(step)[1], 0, 0)
+            (batch,) = with_memories([question], memory, number)
+            self._write(memory, number, step, batch, model._updated_memories(batch, features))
+
     def _backward(
         self, model: Model, batch: Batch, memories: torch.Tensor, features: torch.Tensor, step: int
     ) -> float | None:
@@ -95,7 +113,9 @@ class Training:
         )
         scores = model._scores(batch, memories, features, dropout)
         assert batch.counts is not None
-        rivals = scores.where(batch.counts.to(scores.device), -math.inf)
+        if batch.log_chances is not None:  # Or the model would learn how negatives are drawn.
+            scores = scores - batch.log_chances.to(scores.device, non_blocking=True)
+        rivals = scores.where(batch.counts.to(scores.device, non_blocking=True), -math.inf)
         loss = (rivals.logsumexp(1) - scores[:, 0]).mean()
         loss.backward()  # type: ignore[no-untyped-call]
         if self._team.size > 1 and all(param.grad is None for param in model.parameters()):

@@ -27,7 +27,9 @@ std::string error_of_a_step(const Backend& backend, const Tensors& params) {
 
 template <auto kKernel>
 void expect_to_be_caught(const std::string& name) {
-  if (name == "select" || name == "pack" || name == "unpack") return;  // No step runs them.
+  for (const char* outside_steps : {"select", "pack", "unpack", "time_code", "attention"}) {
+    if (name == outside_steps) return;
+  }
   Backend& broken = unchecked_backend(kernels::cpu_backend());  // Far faster than the emulator's.
   broken.*kKernel = [](auto /*jobs*/, const kernels::Queue& /*queue*/) {};
   const Tensors params = make_params();

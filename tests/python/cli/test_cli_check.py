@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import slimstep
-from slimstep import _C
+from slimstep import _C, _temporal
 from slimstep._int8 import Int8Weight
 from slimstep._optim.base import Optimizer
 from slimstep.cli.check import main as check
@@ -159,6 +159,13 @@ def shift(_, values):
             _C.SparseMask,
             "select",
             lambda mask, _: shift(None, mask.bits[:-1]),
+        ),
+        ("temporal attention, width 6", _temporal.Attention, "forward", shift),
+        (
+            "temporal attention, width 6",
+            _temporal.Attention,
+            "backward",
+            lambda _, it: it[1].neg_(),
         ),
         ("Radius's packing, bf16 gradients", _C.MaskedGradients, "pack", None),
         ("Radius's packing, bf16 gradients", _C.MaskedGradients, "unpack", None),

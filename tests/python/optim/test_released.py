@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimize
 import released_runs as runs
 from helpers import change_error
 from slimstep.cli.train.shard_files import _Reader
+from slimstep.temporal._batches import Stream
 
 RELEASE = Path(__file__).parents[2] / "released" / "0.1.0"
 NEXT = RELEASE.with_name("0.2.0")
@@ -130,10 +131,10 @@ def test_a_run_of_train_goes_on(release, name, run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("release", [RELEASE, NEXT], ids=lambda it: it.name)
 def test_a_temporal_model_predicts_and_goes_on(command, monkeypatch, release):
     pytest.importorskip("rich")
-    if release == RELEASE:  # Its later steps took true destinations as negatives too.
-        monkeypatch.setattr(
-            "slimstep.temporal._batches.Stream.are_true", lambda _, events, __: events < 0
-        )
+    if release == RELEASE:  # Its later steps drew any negatives, and knew nothing of popularity.
+        monkeypatch.setattr(Stream, "are_true", lambda _, events, __: events < 0)
+        monkeypatch.setattr(Stream, "harder_question_on", Stream.question_on)
+        monkeypatch.setattr("slimstep.temporal._model._scaled", torch.zeros_like)
     shutil.copytree(release / "temporal", "run")
     expected, start = torch.load("run/later.pt"), torch.load("run/temporal.pt")["trainer"]["model"]
     status, out, err = command("temporal run/events.csv --resume run --next n3 --json")

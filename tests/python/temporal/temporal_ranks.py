@@ -18,6 +18,7 @@ from temporal_streams import random_events, small_trainer
 
 # 141 events to train on: 7 batches of 2 × 10, and a last one with fewer events than parts.
 EVENTS, BATCH_SIZE, EPOCHS = random_events(0, count=200, nodes=30), 10, 6
+RESUMED_AT = 2
 
 
 def averaged_gradients():
@@ -47,6 +48,9 @@ def watch_order():
     traversed = next(taken).events  # The first also sets the shared memory up.
     with torch.profiler.profile(record_shapes=True) as profile:
         traversed += sum(step.events for step in taken)
+    seen["unbroken_reads"], seen["reads"] = seen["reads"], {}
+    resumed = trainer._training.steps(trainer.model, trainer.optimizer, steps[RESUMED_AT:])
+    assert sum(1 for _ in resumed) == len(steps) - RESUMED_AT
     seen["collectives"] = [
         (event.name, event.input_shapes) for event in profile.events() if "gloo:" in event.name
     ]

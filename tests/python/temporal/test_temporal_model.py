@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from slimstep import _temporal
 from slimstep.temporal import Events, Model
-from slimstep.temporal._attention import attend, attend_unfused
+from slimstep.temporal._attention import attend
 from slimstep.temporal._batches import Stream, cut, with_memories
 from slimstep.temporal._evaluation import Replay, average_precision, ranked_ahead
 from slimstep.temporal._model import _dropout_factors
@@ -64,6 +64,29 @@ def test_the_pair_history_equals_a_search_of_all_events(seed):
     assert graph_of(events).pair_history(*queries).tolist() == expected
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_activity_and_partners_equal_a_search_of_all_events(seed):
+    events = random_events(seed, count=400, nodes=8)
+    queries, graph = random_queries(events, 50), graph_of(events)
+    found = graph.activity(*queries), graph.partners(queries[0], queries[2], 5)
+
+    def ages(time, times, backs):
+        return [time - times[-back] if len(times) >= back else 1e9 for back in backs]
+
+    for *pair, time, activity, partners in zip(
+        *(it.tolist() for it in queries + found), strict=True
+    ):
+        earlier = [event for _, event in listed(events) if event[2] < time]
+        met, expected = [t for s, d, t in earlier if [s, d] == pair], []
+        for node in pair:
+            own = [t for s, d, t in earlier if node in (s, d)]
+            since = sum(t > max(met, default=0) for t in own)
+            expected += [len(own), since, *ages(time, own, (1, 4, 16, 64))]
+        assert activity == expected + ages(time, met, (2, 4))
+        others = {*[s + d - pair[0] for s, d, _ in earlier if pair[0] in (s, d)][-5:]}
+        assert sorted(partners) == [-1] * (5 - len(others)) + sorted(others)
+
+
 def test_a_node_outside_the_graph_is_an_error():
     with pytest.raises(ValueError, match="roots has 12"):
         graph_of(random_events(0)).sample(torch.tensor([12]), torch.zeros(1).double(), 1)
@@ -99,32 +122,20 @@ def test_memory_holds_what_each_nodes_last_event_left():
                 )
 
 
-@pytest.mark.parametrize(("width", "features", "dropout"), [(100, 0, True), (6, 3, False)])
-def test_fused_attention_equals_the_plain_one_at_any_thread_count(width, features, dropout):
-    events = random_events(1, features=features)
-    roots, _, times = random_queries(events, 300)
+def test_attention_has_the_same_bits_at_any_thread_count():
+    events = random_events(1, features=3)
+    roots, _, times = random_queries(events, 900)
     sample = graph_of(events).sample(roots, times + 0.5, 10)
-    assert (sample.events[:, -1] < 0).any()
-    queries = torch.randn(2, sample.root_nodes, 2 * width + features).mul(0.2).requires_grad_()
-    states = torch.randn(len(sample.nodes), width, requires_grad=True)
-    frequencies = torch.logspace(0, -9, width, dtype=torch.float64)
-    keep = torch.randint(2, (300, 2, 10)) * 2.0 if dropout else None
-    gradient = torch.randn(2, 300, queries.shape[-1])
+    queries = torch.randn(2, sample.root_nodes, 43, requires_grad=True)
+    states = torch.randn(len(sample.nodes), 20, requires_grad=True)
+    frequencies, gradient = torch.logspace(0, -9, 20).double(), torch.randn(2, 900, 43)
 
-    def results(function, threads):
+    def results(threads):
         torch.set_num_threads(threads)
-        sums = function(sample, queries, states, events.features, frequencies, keep)
+        sums = attend(sample, queries, states, events.features, frequencies, None)
         return sums, *torch.autograd.grad(sums, (queries, states), gradient)
 
-    assert_close(results(attend, 1), results(attend_unfused, 1), rtol=1e-4, atol=1e-4)
-    assert_close(results(attend, 1), results(attend, 3), rtol=0, atol=0)
-
-
-def test_the_time_code_resolves_a_second_in_decades():
-    ages = torch.tensor([0, 0.25, 1e9, 1e9 + 1], dtype=torch.float64)
-    frequencies = torch.logspace(0, -9, 37, dtype=torch.float64)
-    expected = (ages[:, None] * frequencies).cos().float()
-    assert_close(_temporal.time_code(ages, frequencies), expected, rtol=0, atol=1e-6)
+    assert_close(results(1), results(3), rtol=0, atol=0)
 
 
 def test_folded_attention_is_the_usual_one():
@@ -241,6 +252,7 @@ def test_no_time_lies_in_two_splits():
         (([0], [1, 2], [0]), "lengths"),
         (([-1], [1], [0]), "sources must"),
         (([0], [1.5], [0]), "destinations must"),
+        (([0], [10**15], [0]), "numbered up to 1,000,000,000,000,000 would need"),
         (([0], [1], [math.nan]), "finite"),
         (([], [], []), "one finite number or more"),
         (([0], [1], torch.tensor([1.7e9])), "fp32"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from slimstep.temporal._batches import cut
-from temporal_ranks import BATCH_SIZE, EPOCHS, EVENTS
+from temporal_ranks import BATCH_SIZE, EPOCHS, EVENTS, RESUMED_AT
 
 VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -47,8 +47,11 @@ def test_2x2x2_reads_and_writes_in_order_and_exchanges_only_gradients(tmp_path):
 
     for rank, own in enumerate(seen):
         group, shift = rank // 4, rank % 4 // 2
-        assert list(own["reads"]) == list(range(shift, steps, 2))
-        for step, uses in own["reads"].items():
+        assert list(own["unbroken_reads"]) == list(range(shift, steps, 2))
+        # A resumed run's reads are those of an unbroken one, since it rebuilds its memory.
+        resumed = [it for it in own["reads"].items() if it[0] >= RESUMED_AT]
+        assert [step for step, _ in resumed] == list(range(RESUMED_AT + shift, steps, 2))
+        for step, uses in [*own["unbroken_reads"].items(), *resumed]:
             # A read sees all of its group's earlier batches of this pass, and nothing else.
             first = group * len(spans) // 2
             start = spans[first].start if first + step < len(spans) else 0

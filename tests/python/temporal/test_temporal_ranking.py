@@ -33,15 +33,31 @@ def test_a_ranker_that_is_always_right_scores_1(items, rivals):
     assert trainer.test()["baseline_mrr"] == 1
 
 
-def test_no_negative_is_a_destination_of_that_source_at_that_time():
+@pytest.mark.parametrize("draw", [Stream.question_on, Stream.harder_question_on])
+def test_no_negative_is_a_destination_of_that_source_at_that_time(draw):
     events = random_events(0, count=600, nodes=4)
     true, span = true_triples(events), range(len(events))
-    question = Stream(events).question_on(span, 20, 0, torch.Generator().manual_seed(0))
+    question = draw(Stream(events), span, 20, 0, torch.Generator().manual_seed(0))
     drawn = question.sample.nodes[question.sample.roots].view(22, -1)[2:].T.tolist()
     for event, counts in zip(span, question.counts[:, 1:].tolist(), strict=True):
         source, time = events.sources[event].item(), events.times[event].item()
         assert counts == [(source, time, it) not in true for it in drawn[event]]
-    assert question.counts.float().mean() > 0.98
+    assert question.counts[:, 2:].float().mean() > 0.98
+
+
+def test_harder_negatives_are_drawn_as_often_as_the_loss_is_told():
+    # Node 0 has met 1 and 2, and then writes to 3, many times at once.
+    events = Events(
+        [0] * 4003, [1, 2, 2] + [3] * 4000, [0, 1, 2] + [3] * 4000, names=[*"0123456789"]
+    )
+    generator = torch.Generator().manual_seed(0)
+    question = Stream(events).harder_question_on(range(3, 4003), 3, 0, generator)
+    drawn = question.sample.nodes[question.sample.roots].view(5, -1)[2:].T
+    for node, expected in [(1, 0.7), (2, 0.7), (9, 0.2)]:
+        assert question.log_chances[:, 1:][drawn == node].exp().tolist() == pytest.approx(
+            [expected] * (drawn == node).sum()
+        )
+        assert (drawn == node).sum() / 4000 == pytest.approx(expected, abs=0.05)
 
 
 def test_ranking_against_all_is_a_count_over_every_other_destination(monkeypatch):
@@ -60,7 +76,8 @@ def test_ranking_against_all_is_a_count_over_every_other_destination(monkeypatch
     for event, scores in zip(tested, replay.answer(question), strict=True):
         source, time = events.sources[event].item(), events.times[event].item()
         others = scores[[it for it in range(events.nodes) if (source, time, it) not in true]]
-        ranks.append(1 / (1 + (others > scores[events.destinations[event]]).sum().item()))
+        own = scores[events.destinations[event]]
+        ranks.append(1 / (1 + ((others > own).sum() + (others == own).sum() / 2).item()))
     assert trainer.test()["mrr"] == pytest.approx(sum(ranks) / len(ranks))
 
 

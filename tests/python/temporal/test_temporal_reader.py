@@ -2,8 +2,11 @@
 
 import gzip
 import random
+import sys
 from datetime import datetime, timedelta, timezone
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from slimstep.temporal import read_events
@@ -94,10 +97,17 @@ SPELLINGS = {
     "a date of digits and a clock": spelled("{s},{d},{utc:%Y%m%d,%T},{x}", "from,to,date,time,x\n"),
     "a note of two lines": spelled('{s},{d},{t},{x},"a, b\nc"', HEADER[:-1] + ",note\n"),
     "digits alone": spelled("{s},{d},{utc:%Y%m%d%H%M%S},{x}"),
+    "UTF-16": spelled("{s}\t{d}\t{t}\t{x}", end="\r\n").encode("utf-16"),
+    "ids with exponents": spelled("{s:.2E},{d},{t},{x}"),
+    "TGL's split": spelled("0,{s},{d},{t},{x},1,2", ",src,dst,time,x,int_roll,ext_roll\n"),
+    "a note on some rows": spelled(before=HEADER[:-1] + ",note\n").replace("0.5", '0.5,5" disk'),
+    "groups of points": spelled("{s};{d};{t:_};{comma}", "u;v;t;x\n").replace("_", "."),
+    "no last line end": spelled()[:-1],
     **{f"shuffled {i}": spelled(rows=random.Random(i).sample(ROWS, 5)) for i in range(3)},
 }
 
 
+@pytest.mark.filterwarnings("ignore:line .* is taken for")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_gives_the_same_graph(read, name):
     events = read(SPELLINGS[name])
@@ -107,6 +117,49 @@ def test_each_spelling_gives_the_same_graph(read, name):
 
 def test_gzip(read):
     assert listed(read(gzip.compress(spelled().encode()), "events.gz")) == EXPECTED
+
+
+@pytest.mark.parametrize("time_type", [pa.int64(), pa.timestamp("s"), pa.timestamp("s", "+02:00")])
+def test_parquet(tmp_path, time_type):
+    sources, destinations, times, amounts = zip(*ROWS, strict=True)
+    columns = {"to": list(map(str, destinations)), "from": sources, "tags": [["a"]] * 5}
+    table = pa.table(columns | {"time": pa.array(times, time_type), "x": amounts})
+    pyarrow.parquet.write_table(table, tmp_path / "events")
+    assert listed(read_events(tmp_path / "events")) == EXPECTED
+    pyarrow.parquet.write_table(table.set_column(4, "x", [[1.0, None, 1, 1, 1]]), tmp_path / "gap")
+    with pytest.raises(ValueError, match="line 2: column 5 is not a finite"):
+        read_events(tmp_path / "gap")
+
+
+@pytest.mark.parametrize("name", ["%20x", "#123", "//host"])
+@pytest.mark.parametrize("row", [0, 1])
+def test_an_id_may_start_as_a_comment_does(read, name, row):
+    rows = ["a,b,5\n", "b,c,6\n"]
+    rows.insert(row, f"{name},c,7\n")
+    assert listed(read("".join(rows)))[2][0] == name
+
+
+@pytest.mark.parametrize(("text", "line"), [("1,2,5\n# 1,2,6\n", 2), ("a,b,4\n1,2,5\n", 1)])
+def test_a_full_row_is_never_left_out_silently(read, text, line):
+    with pytest.warns(UserWarning, match=f"line {line} is taken for a comment or title"):
+        assert len(read(text)) == 1
+
+
+def test_a_times_name_says_whether_it_counts_seconds_or_days(read):
+    rows = "a,b,45294.25\nb,c,45295.75\n"
+    assert read("from,to,seconds\n" + rows).times.diff().item() == 1.5
+    assert read("from,to,date\n" + rows).times.diff().item() == 1.5 * 86_400
+
+
+def test_a_spreadsheets_spellings_of_an_id_are_one_node(read):
+    assert read("1 010;1010.0;1\n1,010E+03;1010;2\n").names == ["1010"]
+
+
+def test_a_missing_library_is_named(read, monkeypatch):
+    monkeypatch.delitem(sys.modules, "slimstep.temporal._reading.events", raising=False)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match="needs pyarrow, from slimstep's 'temporal' extra"):
+        read("1,2,3\n")
 
 
 def test_names_are_ids_and_stay_text(read):
@@ -176,6 +229,12 @@ def test_an_ambiguous_date_needs_its_order(read):
         ),
         ("to,time,amount\n1,2,3\n", "give --source"),
         (HEADER + "1,2,3,4 kg\n", "line 2: column 4 is '4 kg'"),
+        ("a,b,45294.378\nb,c,45295.675\n", "line 1: .*seconds or a spreadsheet's days"),
+        ("from;to;time;x\na;b;1;691\nb;c;2;2.369\n", "line 3: the point in '2.369'"),
+        ("1.23457E+11,b,1\n", "line 1: the id 1.23457E.11 has lost digits"),
+        ("1,2,3\n#1,2,4\n2,1,5\n", "line 2: '#1' may be an id or a row that was commented out"),
+        (b"PAR1 and no more", "[Pp]arquet"),
+        (HEADER + '"a\nb",c,1,2\nb,c,2,2\n', "line 2: .*quote"),
         ("", "no line has"),
         (HEADER, "no line has"),
         (b"caf\xe9,b,1\n", "not UTF-8"),

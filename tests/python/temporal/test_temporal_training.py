@@ -21,9 +21,12 @@ from temporal_streams import loyal_events, random_events, small_trainer
 )
 def test_it_learns_who_writes_to_whom(optimizer):
     trainer = small_trainer(loyal_events(), optimizer)
-    before = trainer.test()["mrr"]
+    if trainer.test()["mrr"] > 0.5:  # Random weights may happen to prefer a pair that has met.
+        for model in (trainer.model, trainer.best_model):
+            model.score.weight.data.neg_()
+    assert trainer.test()["mrr"] < 0.5
     trainer.fit(3)
-    assert trainer.test()["mrr"] > max(0.7, before + 0.1)
+    assert trainer.test()["mrr"] > 0.7
     assert trainer.likeliest("7", 3)[0][0] == "8"
 
 
@@ -52,6 +55,27 @@ def test_a_resumed_run_equals_an_unbroken_one(static_memory):
     assert second.validation_mrr == unbroken.validation_mrr
     for part in ("model", "best_model"):
         assert_close(second.state_dict()[part], unbroken.state_dict()[part], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", [None, lambda it: torch.optim.Adam(it.parameters())])
+def test_a_state_from_before_popularity_loads_and_learns_it(optimizer):
+    old, new = (small_trainer(random_events(0), optimizer) for _ in range(2))
+    old.model.as_activity.weight.data.zero_()
+    old.model.as_activity.requires_grad_(False)
+    for group in old.optimizer.param_groups:
+        kept = [i for i, it in enumerate(group["params"]) if it.requires_grad]
+        group |= {
+            key: [group[key][i] for i in kept] for key in {"params", "param_names"} & {*group}
+        }
+    old.fit(1)
+    state = old.state_dict() | {"version": 1}
+    del state["model"]["as_activity.weight"], state["best_model"]["as_activity.weight"]
+    new.load_state_dict(state)
+    assert new.test() == old.test()
+    moments = (it.optimizer.state[it.model.score.weight]["exp_avg"] for it in (old, new))
+    assert torch.equal(*moments)
+    new.fit(2)
+    assert new.model.as_activity.weight.any()
 
 
 def test_the_best_epoch_is_kept():
@@ -164,6 +188,9 @@ def test_the_command_names_what_is_wrong_and_keeps_the_saved_run(temporal):
         ("--next u1", "events.csv", "--resume"),
         ("--parallelism 1x1x2", "events.csv", "torchrun --nproc-per-node=2"),
         ("--width 7", "events.csv", "multiple of the 2 heads"),
+        ("--width 10000000", "events.csv", "a model of width 10,000,000 would need"),
+        ("--neighbours 2000000000", "events.csv", "2,000,000,000 neighbours, would need"),
+        ("--negatives 2000000000", "events.csv", "2,000,000,000 negatives and"),
         ("", "few.csv", "too few"),
         (f"{SMALL} --lr 1e30", "events.csv", "lower learning rate"),
         ("", "missing.csv", "cannot read missing.csv"),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from slimstep import _C
-from slimstep.cli.check import format_cases, installation, mask_cases, step_cases
+from slimstep.cli.check import format_cases, installation, mask_cases, step_cases, temporal_cases
 from slimstep.cli.check.comparison import Case, Mismatch
 from slimstep.cli.common import machine
 from slimstep.cli.common.command import Outcome
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def all_cases() -> list[Case]:
-    return [*format_cases.cases(), *step_cases.cases(), *mask_cases.cases()]
+    kinds = format_cases, step_cases, mask_cases, temporal_cases
+    return [case for kind in kinds for case in kind.cases()]
 
 
 def run(args: argparse.Namespace) -> Outcome:

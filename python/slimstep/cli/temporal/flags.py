@@ -16,7 +16,7 @@ from slimstep.cli.common.command import (
 from slimstep.cli.common.errors import CommandError
 from slimstep.cli.common.optimizers import OPTIMIZERS
 from slimstep.temporal._evaluation import MOST_DRAWN, NEGATIVES
-from slimstep.temporal._values import DATE_ORDERS
+from slimstep.temporal._reader import DATE_ORDERS
 
 OF_THE_FILE = ("source", "destination", "time", "features", "bipartite", "date_order")
 OF_THE_MODEL = {"width": 100, "neighbours": 10, "pair_history": True, "static_memory": False}

@@ -80,7 +80,7 @@ def _read(path: str, settings: dict[str, Any]) -> Events:
     try:
         with failing_as(f"cannot read {path}", OSError):
             return read_events(path, **{name: settings[name] for name in flags.OF_THE_FILE})
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise CommandError(str(error)) from None
 
 
