@@ -151,17 +151,41 @@ void write_query_gradients(const AttentionJob& job, Index task) {
   });
 }
 
+/// Rows from all over memory, to be summed. They are gathered first, so that their loads overlap.
+struct Terms {
+  static constexpr int kMost = 32;
+  float factors[kMost];
+  const float* rows[kMost];
+  int count = 0;
+
+  SLIMSTEP_INLINE void add_to(float* total, Index end) {
+    for_each_vector(0, end, [&](Index j, auto lanes) SLIMSTEP_LAMBDA {
+      // Terms come in pairs.
+      Floats even = load(total + j, kLanes);
+      Floats odd{};
+      for (int i = 0; i < count; i += 2) {
+        even += factors[i] * load(rows[i] + j, lanes);
+        odd += factors[i + 1] * load(rows[i + 1] + j, lanes);
+      }
+      store(total + j, even + odd, kLanes);
+    });
+    count = 0;
+  }
+};
+
 void write_state_gradients(const AttentionJob& job, Index task) {
   const Rows own(1, job.width);
   float* total = own[0];
   // A row is longer than a state, so a whole last vector usually lies inside it.
   const Index end = lesser(ceil_div(job.width, kLanes) * kLanes, job.length);
+  Terms terms{};
   for_each_dealt(task, job.nodes, [&](Index node) {
     for_each_state_term(job, node, [&](float factor, const float* row) SLIMSTEP_LAMBDA {
-      for_each_vector(0, end, [&](Index j, auto lanes) SLIMSTEP_LAMBDA {
-        store(total + j, load(total + j, kLanes) + factor * load(row + j, lanes), kLanes);
-      });
+      terms.factors[terms.count] = factor;
+      terms.rows[terms.count] = row;
+      if (++terms.count == Terms::kMost) terms.add_to(total, end);
     });
+    terms.add_to(total, end);
     copy(job.of_states + node * job.width, total, job.width);
     __builtin_memset(total, 0, job.width * sizeof(float));
   });

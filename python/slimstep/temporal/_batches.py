@@ -34,8 +34,8 @@ class Question:
     activity: Tensor  # A row for each candidate.
     # Sources × columns. A true destination counts only in the first column.
     counts: Tensor | None
-    # Sources × columns: the log of how often each is drawn, unless all are drawn equally often.
-    log_chances: Tensor | None
+    # Sources × columns: how often each is drawn, unless all are drawn equally often.
+    chances: Tensor | None
 
 
 @dataclass
@@ -94,9 +94,11 @@ class Stream:
         are_true[0] = self.are_true(torch.arange(span.start, span.stop), drawn[0])
         question = self._question_among(span, drawn, are_true, neighbours)
         columns = torch.cat([self.events.destinations[None, rows], drawn])
-        as_partner = (columns[..., None] == partners).any(-1) / known.clamp(min=1)
+        # By columns, since a larger operation would start threads beside those that train.
+        is_partner = torch.stack([(column[:, None] == partners).any(1) for column in columns])
+        as_partner = is_partner / known.clamp(min=1)
         as_any = (negatives - has_any.long()) / len(self.destinations)
-        question.log_chances = (as_partner + as_any).log().T
+        question.chances = (as_partner + as_any).T
         return question
 
     def _drawn(

@@ -47,7 +47,9 @@ class Events:
         if first_destination is not None and not ends[0].max() < first_destination <= ends[1].min():
             raise ValueError(f"node {first_destination} does not part sources from destinations")
 
-        self.times, order = times.sort(stable=True)
+        is_sorted = bool((times[:-1] <= times[1:]).all())
+        order = torch.arange(len(times)) if is_sorted else times.argsort(stable=True)
+        self.times = times[order]
         self.sources, self.destinations = ends[0][order], ends[1][order]
         self.features = features.detach().to("cpu", torch.float32)[order].contiguous()
         self.names = list(map(str, range(nodes)) if names is None else names)

@@ -106,8 +106,7 @@ class Model(nn.Module):
         mails = torch.cat(
             [memories, mails, mail_features, _temporal.time_code(ages, frequencies)], 1
         )
-        updated: Tensor = self.updater(mails, memories)
-        return updated
+        return _gru_step(self.updater, mails, memories)
 
     def _scores(
         self,
@@ -170,6 +169,19 @@ class StaticModel(Model):
 
     def _updated_memories(self, batch: Batch, features: Tensor) -> Tensor:
         return self.table.index_select(0, batch.sample.nodes.to(features.device, non_blocking=True))
+
+
+def _gru_step(cell: nn.GRUCell, mails: Tensor, memories: Tensor) -> Tensor:
+    """`cell(mails, memories)`. A mail starts with the memory, so the gates need one product."""
+    width, linear = cell.hidden_size, nn.functional.linear
+    parts = cell.weight_ih, cell.bias_ih, cell.weight_hh, cell.bias_hh
+    (gates, new), (gates_bias, new_bias), (own_gates, own), (own_gates_bias, own_bias) = (
+        part.tensor_split([2 * width]) for part in parts
+    )
+    gates = gates + nn.functional.pad(own_gates, (0, cell.input_size - width))
+    reset, kept = linear(mails, gates, gates_bias + own_gates_bias).sigmoid_().chunk(2, 1)
+    candidate = linear(mails, new, new_bias).addcmul_(reset, linear(memories, own, own_bias))
+    return candidate.tanh_().lerp(memories, kept)
 
 
 def _pair_features(history: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def read_events(
     except ModuleNotFoundError as error:
         raise ImportError(
             f"reading a file needs {error.name}, from slimstep's 'temporal' extra: "
-            "pip install pyarrow python-dateutil"
+            "pip install pyarrow numpy python-dateutil"
         ) from None
     asked = {"time": time, "source": source, "destination": destination}
     return read(Path(path), asked, features, bipartite, date_order)

@@ -113,8 +113,8 @@ class Training:
         )
         scores = model._scores(batch, memories, features, dropout)
         assert batch.counts is not None
-        if batch.log_chances is not None:  # Or the model would learn how negatives are drawn.
-            scores = scores - batch.log_chances.to(scores.device, non_blocking=True)
+        if batch.chances is not None:  # Or the model would learn how negatives are drawn.
+            scores = scores - batch.chances.to(scores.device, non_blocking=True).log()
         rivals = scores.where(batch.counts.to(scores.device, non_blocking=True), -math.inf)
         loss = (rivals.logsumexp(1) - scores[:, 0]).mean()
         loss.backward()  # type: ignore[no-untyped-call]

@@ -54,7 +54,7 @@ def test_harder_negatives_are_drawn_as_often_as_the_loss_is_told():
     question = Stream(events).harder_question_on(range(3, 4003), 3, 0, generator)
     drawn = question.sample.nodes[question.sample.roots].view(5, -1)[2:].T
     for node, expected in [(1, 0.7), (2, 0.7), (9, 0.2)]:
-        assert question.log_chances[:, 1:][drawn == node].exp().tolist() == pytest.approx(
+        assert question.chances[:, 1:][drawn == node].tolist() == pytest.approx(
             [expected] * (drawn == node).sum()
         )
         assert (drawn == node).sum() / 4000 == pytest.approx(expected, abs=0.05)

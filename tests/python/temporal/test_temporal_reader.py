@@ -155,6 +155,16 @@ def test_a_spreadsheets_spellings_of_an_id_are_one_node(read):
     assert read("1 010;1010.0;1\n1,010E+03;1010;2\n").names == ["1010"]
 
 
+def test_a_long_file_keeps_its_rows_and_their_lines(read):
+    rows = ["from,to,time,note\n", *(f"a,b,{time},\n" for time in range(60_000))]
+    rows[999] = 'a,b,998,"the first lines end\ninside this note"\n'
+    rows[30_000] += "# a comment\n" + rows[0]
+    assert read("".join(rows)).times.tolist() == list(range(60_000))
+    rows[59_000] = "a,b,soon,\n"
+    with pytest.raises(ValueError, match="line 59004: the time is 'soon'"):
+        read("".join(rows))
+
+
 def test_a_missing_library_is_named(read, monkeypatch):
     monkeypatch.delitem(sys.modules, "slimstep.temporal._reading.events", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -100,10 +100,11 @@ def _events(
     for place, i in enumerate(chosen):
         values[:, place] = Cells(columns[i], lines, f"column {i + 1}").numbers()
     # Within a time, the events' order does not depend on that of the rows.
-    order = (values @ torch.arange(2, len(chosen) + 2).log()).argsort(stable=True)
-    order = order[(ends[0] * sum(map(len, ids)) + ends[1])[order].argsort(stable=True)]
+    keys = times, *ends, values @ torch.arange(2, len(chosen) + 2).log()
+    by_key = pa.record_batch([it.numpy() for it in keys], names=list("abcd"))
+    order = pc.sort_indices(by_key, [(it, "ascending") for it in "abcd"]).cast("int64").to_numpy()
     events = Events(
-        *(it[order] for it in (*ends, times, values)),
+        *(torch.from_numpy(it.numpy()[order]) for it in (*ends, times, values)),
         names=sum(ids, []),
         first_destination=len(ids[0]) if bipartite else None,
     )

@@ -4,11 +4,14 @@ import csv
 import io
 import re
 import warnings
+from array import array
 from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from itertools import chain, count, islice
 from statistics import mode
+from typing import TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from slimstep.temporal._reading.values import MARK, is_dated, is_value
@@ -18,70 +21,82 @@ _COMMENT_OR_BLANK = re.compile(rf"\s*{MARK}(?:\s|\D*$)|[\s,;|]*$")
 _DATE_AMONG_SPACES = r"(?<!\S)[\d./-]{6,} \d\d?:[\w:.+-]+( ([AP]M|UTC|GMT|Z|[-+]\d\d:?\d\d)\b)*"
 
 
-def read_text(file: Iterable[str], is_header: Callable[[list[str]], bool]) -> pa.Table:
+def read_text(file: TextIO, is_header: Callable[[list[str]], bool]) -> pa.Table:
     """The first column has each row's line. The others have the header's names, or empty ones."""
-    lines = enumerate(file, 1)
-    head = list(islice(lines, 1000))
-    body = [line for _, line in head if not _COMMENT_OR_BLANK.match(line)]
+    head = list(islice(file, 1000))
+    body = [line for line in head if not _COMMENT_OR_BLANK.match(line)]
     found = {it: list(filter(_is_event, (_split(line, it) for line in body))) for it in "\t;,| "}
     if not (most := max(map(len, found.values()))):
         raise ValueError("no line has a source, a destination and a time")
     # Spaces and commas also occur inside cells, so an earlier delimiter needs only half as many.
     delimiter, rows = next(it for it in found.items() if 2 * len(it[1]) > most)
     width, header = mode(map(len, reversed(rows))), list[str]()
-
-    def left_out(number: int, line: str) -> list[str]:
-        cells = _split(
-            re.sub(rf"(?i)^\s*{MARK}\s*((columns|fields|format):\s)?", "", line), delimiter
-        )
-        if len(cells) == width and _is_event(cells):
-            warnings.warn(f"line {number} is taken for a comment or title: {line!r}", stacklevel=1)
-        return cells if len(cells) == width else []
-
-    for start, line in head:
+    for top, line in enumerate(head):
         if _COMMENT_OR_BLANK.match(line):
-            header = cells if is_header(cells := left_out(start, line)) else header
+            cells = _left_out(top + 1, line, delimiter, width)
+            header = cells if is_header(cells) else header
         elif is_header(cells := _split(line, delimiter)):
             header = cells
         elif is_header(header) or not _is_title(cells, rows, width):
             break
-        elif left_out(start, line) and not _is_event(cells):
+        elif _left_out(top + 1, line, delimiter, width) and not _is_event(cells):
             header = cells
-    repeated = {line for _, line in head[: start - 1] if _split(line, delimiter) == header}
+    repeated = {line for line in head[:top] if header and _split(line, delimiter) == header}
     if len(header) == width - 1 and all(it[0] == str(i) for i, it in enumerate(rows, 1)):
         header = ["", *header]  # R numbers its rows, and gives that column no name.
+    header += [""] * (width - len(header))
+    table = _rows("".join(head[top:]), top + 1, file, delimiter, len(header), repeated)
+    return table.rename_columns(["", *header]).replace_schema_metadata({"top": head[0]})
 
-    width, numbered, rest = max(width, len(header)), io.BytesIO(), chain(head[start - 1 :], lines)
-    for number, line in rest:
-        if _COMMENT_OR_BLANK.match(line):
-            left_out(number, line)
-        elif line not in repeated:
-            row = _spaced(line) if delimiter == " " else line
-            if row.count(delimiter) != width - 1 or row.count('"') % 2 or ' "' in row:
-                cells = _split(line, delimiter, (later for _, later in rest))
-                row = _evened(number, cells, delimiter, width)
-            numbered.write(f"{number}{delimiter}{row}\n".encode())
-    keys = list(map(str, range(1 + width)))
+
+def _rows(
+    block: str, first: int, file: TextIO, delimiter: str, width: int, repeated: set[str]
+) -> pa.Table:
+    """Arrow wants rows of one length. A block that has any other line is evened line by line."""
+    cell = r'[^\s":]+' if delimiter == " " else rf'("[^"\n{delimiter}]*"|[^"\n{delimiter}]*)'
+    even = rf"^({cell}([{delimiter}]{cell}){{{min(width - 1, 999)}}}\n)+$"
+    text, numbers, counter = io.BytesIO(), array("q"), count(first)
+    while block:
+        patterns = even, r"(?m)^[\s#%/,;|]"
+        is_even, has_others = (pc.match_substring_regex(block, it).as_py() for it in patterns)
+        if is_even and not has_others and not any(line in block for line in repeated):
+            text.write(block.encode())
+            numbers.extend(islice(counter, block.count("\n")))
+            block = ""
+        for line, number in (lines := zip(io.StringIO(block), counter, strict=False)):
+            if _COMMENT_OR_BLANK.match(line):
+                _left_out(number, line, delimiter, width)
+            elif line not in repeated:
+                later = (it for it, _ in chain(lines, zip(file, counter, strict=False)))
+                text.write(
+                    _evened(number, _split(line, delimiter, later), delimiter, width).encode()
+                )
+                numbers.append(number)
+        block = file.read(2**18) + file.readline()
+    keys = list(map(str, range(width)))
     table = pyarrow.csv.read_csv(
-        pa.py_buffer(numbered.getbuffer()),
+        pa.py_buffer(text.getbuffer()),
         pyarrow.csv.ReadOptions(column_names=keys, block_size=2**24),
         pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(keys, pa.string()) | {"0": pa.int64()}
-        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
     )
-    names = ["", *header, *[""] * (width - len(header))]
-    return table.rename_columns(names).replace_schema_metadata({"top": head[0][1]})
+    lines = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+    return table.add_column(0, "", lines)
 
 
-def _spaced(line: str) -> str:
-    line = " ".join(line.split())
-    return re.sub(_DATE_AMONG_SPACES, r'"\g<0>"', line) if ":" in line else line
+def _left_out(number: int, line: str, delimiter: str, width: int) -> list[str]:
+    """The cells of a comment or a title, if they are as many as a row's."""
+    cells = _split(re.sub(rf"(?i)^\s*{MARK}\s*((columns|fields|format):\s)?", "", line), delimiter)
+    if len(cells) == width and _is_event(cells):
+        warnings.warn(f"line {number} is taken for a comment or title: {line!r}", stacklevel=1)
+    return cells if len(cells) == width else []
 
 
 def _split(line: str, delimiter: str, later: Iterable[str] = ()) -> list[str]:
     """Without empty cells at the end. A quoted cell may go on in the `later` lines."""
-    lines = chain([_spaced(line) if delimiter == " " else line], later)
+    if delimiter == " ":
+        line = re.sub(_DATE_AMONG_SPACES, r'"\g<0>"', " ".join(line.split()))
+    lines = chain([line], later)
     cells = [
         it.strip() for it in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     ]
@@ -94,7 +109,7 @@ def _evened(number: int, cells: list[str], delimiter: str, width: int) -> str:
     if not 3 <= len(cells) <= width:
         raise ValueError(f"line {number}: it has {len(cells)} cells, and the others {width}")
     quoted = ['"' + cell.replace('"', '""') + '"' for cell in cells]
-    return delimiter.join(quoted + [""] * (width - len(cells)))
+    return delimiter.join(quoted + [""] * (width - len(cells))) + "\n"
 
 
 def _is_event(cells: list[str]) -> bool:
