@@ -102,6 +102,11 @@ SPELLINGS = {
     "TGL's split": spelled("0,{s},{d},{t},{x},1,2", ",src,dst,time,x,int_roll,ext_roll\n"),
     "a note on some rows": spelled(before=HEADER[:-1] + ",note\n").replace("0.5", '0.5,5" disk'),
     "groups of points": spelled("{s};{d};{t:_};{comma}", "u;v;t;x\n").replace("_", "."),
+    "the clock first": spelled("{s},{d},{utc:%T %d/%m/%Y},{x}"),
+    "ctime": spelled("{s},{d},{utc:%a %b %d %T %Y},{x}"),
+    "capitals": spelled('{s},{d},"{utc:%b %d, %Y %T}",{x}').upper(),
+    "a comment with no space": spelled(end="\n#part 2\n"),
+    "a note with a number": spelled('{s},{d},{t},{x},"hi\na, b, 3"', HEADER[:-1] + ",note\n"),
     "no last line end": spelled()[:-1],
     **{f"shuffled {i}": spelled(rows=random.Random(i).sample(ROWS, 5)) for i in range(3)},
 }
@@ -131,6 +136,20 @@ def test_parquet(tmp_path, time_type):
         read_events(tmp_path / "gap")
 
 
+def test_parquets_other_types_get_the_checks_of_text(tmp_path):
+    def read(**columns):
+        table = pa.table({"from": [1e10, 2.0], "to": [2, 10**10], "time": [1, 2]} | columns)
+        pyarrow.parquet.write_table(table, tmp_path / "events")
+        return read_events(tmp_path / "events")
+
+    assert read().names == ["2", "10000000000"]
+    assert read(x=pa.array([" 1,5", "2"], pa.large_string())).features.tolist() == [[1.5], [2]]
+    with pytest.raises(ValueError, match="line 2: an id is nan"):
+        read(to=[1.0, float("nan")])
+    with pytest.raises(ValueError, match="lost their seconds"):
+        read(time=pa.array([1.7e9, 1.7e9 + 1], pa.float32()))
+
+
 @pytest.mark.parametrize("name", ["%20x", "#123", "//host"])
 @pytest.mark.parametrize("row", [0, 1])
 def test_an_id_may_start_as_a_comment_does(read, name, row):
@@ -139,7 +158,9 @@ def test_an_id_may_start_as_a_comment_does(read, name, row):
     assert listed(read("".join(rows)))[2][0] == name
 
 
-@pytest.mark.parametrize(("text", "line"), [("1,2,5\n# 1,2,6\n", 2), ("a,b,4\n1,2,5\n", 1)])
+@pytest.mark.parametrize(
+    ("text", "line"), [("1,2,5\n# 1,2,6\n", 2), ("a,b,4\n1,2,5\n", 1), ("a\tb\t4\n#\tb\t5\n", 2)]
+)
 def test_a_full_row_is_never_left_out_silently(read, text, line):
     with pytest.warns(UserWarning, match=f"line {line} is taken for a comment or title"):
         assert len(read(text)) == 1
@@ -152,7 +173,7 @@ def test_a_times_name_says_whether_it_counts_seconds_or_days(read):
 
 
 def test_a_spreadsheets_spellings_of_an_id_are_one_node(read):
-    assert read("1 010;1010.0;1\n1,010E+03;1010;2\n").names == ["1010"]
+    assert read("1010;1010.0;1\n1,010E+03;1010;2\n").names == ["1010"]
 
 
 def test_a_long_file_keeps_its_rows_and_their_lines(read):
@@ -245,6 +266,8 @@ def test_an_ambiguous_date_needs_its_order(read):
         ("1,2,3\n#1,2,4\n2,1,5\n", "line 2: '#1' may be an id or a row that was commented out"),
         (b"PAR1 and no more", "[Pp]arquet"),
         (HEADER + '"a\nb",c,1,2\nb,c,2,2\n', "line 2: .*quote"),
+        ("%sym\n%12 4 4\n1 2 5\n2 3 6\n3 1 7\n", "line 2: '%12' may be an id"),
+        ("a,b,1700000000,hi\na,b,1700000001\na,b,1700000002\n", "line 1: it has 4 cells"),
         ("", "no line has"),
         (HEADER, "no line has"),
         (b"caf\xe9,b,1\n", "not UTF-8"),

@@ -122,13 +122,11 @@ def _nodes(ends: list[Cells], bipartite: bool) -> tuple[list[list[str]], list[to
     """The sorted names in each id space, and the nodes of both ends."""
     (sources, of_sources), (destinations, of_destinations) = (it.distinct(as_id) for it in ends)
     known = set(sources) if bipartite else {*sources, *destinations}
-    if 2 * len(marked := [it for it in sources if re.match(MARK, it)]) < len(sources):
-        for name in {it for it in marked if re.sub(MARK, "", it, count=1) in known} - {
-            *destinations
-        }:
-            doubt = (
-                "{!r} may be an id or a row that was commented out: rename it, or delete the row"
-            )
+    marked = {name: re.sub(MARK, "", name, count=1) for name in sources if re.match(MARK, name)}
+    are_numbers = bool(marked) and all(is_value(marked.get(it, it)) for it in sources)
+    for name in marked.keys() - {*destinations} if 2 * len(marked) < len(sources) else ():
+        if are_numbers or marked[name] in known:
+            doubt = "{!r} may be an id or a row that was commented out: rename it, or delete it"
             ends[0].require(pc.not_equal(ends[0].values, name), doubt)
     spaces = [known, set(destinations)] if bipartite else [known]
     ids = [sorted(it, key=lambda name: (len(name), name)) for it in spaces]

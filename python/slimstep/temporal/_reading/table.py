@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from slimstep.temporal._reading.values import MARK, is_dated, is_value
+from slimstep.temporal._reading.values import MARK, is_date, is_dated, is_value
 
 # An id may start with a mark too, as "#news" and "%20x" do, but has no space after it.
 _COMMENT_OR_BLANK = re.compile(rf"\s*{MARK}(?:\s|\D*$)|[\s,;|]*$")
@@ -41,7 +41,7 @@ def read_text(file: TextIO, is_header: Callable[[list[str]], bool]) -> pa.Table:
             break
         elif _left_out(top + 1, line, delimiter, width) and not _is_event(cells):
             header = cells
-    repeated = {line for line in head[:top] if header and _split(line, delimiter) == header}
+    repeated = {line.strip() for line in head[:top] if header and _split(line, delimiter) == header}
     if len(header) == width - 1 and all(it[0] == str(i) for i, it in enumerate(rows, 1)):
         header = ["", *header]  # R numbers its rows, and gives that column no name.
     header += [""] * (width - len(header))
@@ -64,9 +64,10 @@ def _rows(
             numbers.extend(islice(counter, block.count("\n")))
             block = ""
         for line, number in (lines := zip(io.StringIO(block), counter, strict=False)):
-            if _COMMENT_OR_BLANK.match(line):
+            is_marked = re.match(MARK, line) and len(_split(line, delimiter)) < 3
+            if is_marked or _COMMENT_OR_BLANK.match(line):
                 _left_out(number, line, delimiter, width)
-            elif line not in repeated:
+            elif line.strip() not in repeated:
                 later = (it for it, _ in chain(lines, zip(file, counter, strict=False)))
                 text.write(
                     _evened(number, _split(line, delimiter, later), delimiter, width).encode()
@@ -87,7 +88,9 @@ def _rows(
 def _left_out(number: int, line: str, delimiter: str, width: int) -> list[str]:
     """The cells of a comment or a title, if they are as many as a row's."""
     cells = _split(re.sub(rf"(?i)^\s*{MARK}\s*((columns|fields|format):\s)?", "", line), delimiter)
-    if len(cells) == width and _is_event(cells):
+    whole = cells if delimiter == " " else _split(line, delimiter)
+    is_full = any(len(it) == width and _is_event(it) for it in (cells, whole))
+    if is_full or (delimiter != " " and any(map(is_dated, cells[2:]))):
         warnings.warn(f"line {number} is taken for a comment or title: {line!r}", stacklevel=1)
     return cells if len(cells) == width else []
 
@@ -104,7 +107,8 @@ def _split(line: str, delimiter: str, later: Iterable[str] = ()) -> list[str]:
 
 
 def _evened(number: int, cells: list[str], delimiter: str, width: int) -> str:
-    if any(_is_event(_split(it, delimiter)) for cell in cells for it in cell.split("\n")[1:]):
+    inside = (_split(line, delimiter) for cell in cells for line in cell.split("\n")[1:])
+    if any(len(it) >= width and _is_event(it) for it in inside):
         raise ValueError(f"line {number}: a quote is not closed")
     if not 3 <= len(cells) <= width:
         raise ValueError(f"line {number}: it has {len(cells)} cells, and the others {width}")
@@ -119,6 +123,8 @@ def _is_event(cells: list[str]) -> bool:
 def _is_title(cells: list[str], rows: list[list[str]], width: int) -> bool:
     """It may have an event's shape, as "Messages of 2024" and pandas' "0,1,2" do."""
     values, others = sum(map(is_value, cells)), [row for row in rows if row != cells]
+    if any(is_dated(it) and not is_date(it) for it in cells[2:]):  # No title has a Unix time.
+        return False
     if len(cells) != width or not others or any(map(is_dated, cells)):
         return values == 0 or (len(cells) != width and values <= max(1, len(cells) / 2))
     has_words = not any(map(is_value, cells[:2]))

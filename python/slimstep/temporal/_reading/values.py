@@ -14,8 +14,11 @@ import torch
 from dateutil import parser
 
 MARK = "(?:#|%|//)+"
-_DATE = r"\d[./-]\d\d?[./-]\d|^\d{8}[T ]\d|\d\w{0,2}[ -]\D{3,10}[ -]\d\d|[a-z]\.? \d\w*,? \d{4}"
-_DAY_AND_MONTH = r"\D*(\d\d?)[./-](\d\d?)[./-](\d+)"
+_DATE = (
+    r"(?i)\d[./-]\d\d?[./-]\d|^\d{8}[T ]\d|\d\w{0,2}[ -]\D{3,10}[ -]\d\d"
+    r"|\b[a-z]{3,9}\.? \d\w{0,3},? (\d{4}|\d\d:)"
+)
+_DAY_AND_MONTH = r"(?!\d{4}).*?(?<!\d)(\d\d?)[./-](\d\d?)[./-](\d+)"
 _SPACES = " '\u00a0\u202f"
 # With a decimal point or a decimal comma. The other mark, or a space, may group the digits.
 _NUMBER = {
@@ -40,8 +43,8 @@ def is_dated(text: str) -> bool:
 
 class Cells:
     def __init__(self, values: pa.ChunkedArray, lines: pa.ChunkedArray, what: str) -> None:
-        self.is_text = values.type == pa.string()
-        self.values = pc.utf8_trim_whitespace(values) if self.is_text else values
+        self.is_text = "string" in str(values.type)  # Parquet has several kinds.
+        self.values = pc.utf8_trim_whitespace(values.cast("string")) if self.is_text else values
         self.lines, self.what = lines, what
 
     def require(self, holds: Any, message: str) -> None:
@@ -50,7 +53,11 @@ class Cells:
 
     def distinct(self, read: Callable[[str], Any]) -> tuple[list[Any], torch.Tensor]:
         """What `read` makes of each distinct text, and each cell's place among those."""
-        coded = pc.fill_null(self.values.cast("string"), "").dictionary_encode().combine_chunks()
+        values = self.values
+        if pa.types.is_floating(values.type):
+            self.require(pc.equal(pc.floor(values), values), f"{self.what} is {{}}, and not whole")
+            values = values.cast("int64")
+        coded = pc.fill_null(values.cast("string"), "").dictionary_encode().combine_chunks()
         results = []
         try:
             for text in coded.dictionary.to_pylist():
@@ -88,12 +95,14 @@ class Cells:
             return self._dates(order)
         times = self.numbers()
         least, most = times.min().item(), times.max().item()
+        if self.values.type == pa.float32() and most > 2**24:
+            raise ValueError("times this large have lost their seconds in fp32: save them in fp64")
         if least >= _SPREADSHEET_1970 and most < 4 * _SPREADSHEET_1970 and "date" in name:
             return ((times - _SPREADSHEET_1970) * 86_400).round(decimals=3)
         if least >= _SPREADSHEET_1970 and most < 2 * _SPREADSHEET_1970 and "sec" not in name:
             raise ValueError(
                 f"line {self.lines[0]}: the time {first[0]} may be seconds or a spreadsheet's "
-                "days: name its column 'seconds' or 'date'"
+                "days: give its column the header 'seconds' or 'date'"
             )
         if any(1900 * it <= least <= most < 2100 * it for it in (1e4, 1e10)):
             with contextlib.suppress(ValueError):  # As 20240131 is a date, and 20240199 is not.
@@ -118,15 +127,13 @@ class Cells:
 
 
 def as_id(text: str) -> str:
-    """A spreadsheet may write 1010 as 1010.0, 1 010 or 1.010E+03."""
+    """A spreadsheet may write 1010 as 1010.0 or 1.010E+03."""
     if not text or "\n" in text:
         raise ValueError("an id is empty, or has a quote that is not closed")
     if found := re.fullmatch(r"-?\d(?:[.,](\d+))?E\+(\d\d)", text):
         if len(found[1] or "") < int(found[2]):
             raise ValueError(f"the id {text} has lost digits: save that column as text")
         text = format(Decimal(text.replace(",", ".")), "f")
-    if re.fullmatch(rf"[1-9]\d?\d?([{_SPACES}]\d\d\d)+", text):
-        text = re.sub(r"\D", "", text)
     text = unicodedata.normalize("NFC", text.replace("\u00a0", " "))
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
