@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "csrc/formats/weights.h"
+#include "csrc/roles/roles.h"
 
 namespace slimstep::bindings {
 
@@ -17,10 +18,11 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
     const auto group = entry.cast<py::dict>();
     // Shards cannot be placed by wrong options.
     const bool is_strict = checks_options || !parts.empty();
-    detail::Options& options =
+    detail::Options& of_group =
         *options_.emplace_back(read_options(group, core.defaults, is_strict));
-    if (!options.common.max_grad_norm) options.common.max_grad_norm = core.max_grad_norm;
-    if (is_strict) detail::check_options(options);
+    if (!of_group.common.max_grad_norm) of_group.common.max_grad_norm = core.max_grad_norm;
+    if (is_strict) detail::check_options(of_group);
+    std::array<const detail::Options*, detail::kRoleNames.size()> by_role{};
     groups.push_back({group.contains("name") ? std::string(py::str(group["name"])) : "", 0});
     for (const py::handle param : group["params"]) {
       TORCH_CHECK_TYPE(THPVariable_Check(param.ptr()), "parameter ", params.size(),
@@ -45,19 +47,34 @@ void Loan::borrow(const Core& core, const Lent& lent, bool checks_options) {
       const auto id = [&] {
         return py::reinterpret_steal<py::int_>(PyLong_FromVoidPtr(param.ptr()));
       };
+      const detail::Options* options = &of_group;
+      if (!core.found_roles.empty() && core.found_roles.contains(id())) {
+        const auto role = core.found_roles[id()].cast<std::size_t>();
+        if (by_role.at(role) == nullptr) {
+          by_role[role] = &with_role(of_group, static_cast<detail::Role>(role));
+        }
+        options = by_role[role];
+      }
       if (parts.empty() || !parts.contains(id())) {
-        params.push_back(detail::param_of(whole, std::ssize(params), options, item.state));
+        params.push_back(detail::param_of(whole, std::ssize(params), *options, item.state));
         continue;
       }
       const auto& part = parts[id()].cast<const LocalPart&>();
-      detail::Param& added = params.emplace_back(
-          detail::param_of(part.weights, std::ssize(params), options, item.state, &part.placement));
+      detail::Param& added = params.emplace_back(detail::param_of(
+          part.weights, std::ssize(params), *options, item.state, &part.placement));
       added.gradient = part.gradient.value_or(at::Tensor());
       added.leaf = whole;
       added.name = whole.name();
       added.is_trainable = whole.requires_grad();
     }
   }
+}
+
+const detail::Options& Loan::with_role(const detail::Options& of_group, detail::Role role) {
+  detail::Options& options = *options_.emplace_back(detail::copy_of(of_group));
+  detail::give_role(options, role);
+  options.common = of_group.common;  // The decay and the state's width stay the user's.
+  return options;
 }
 
 void Loan::give_back(const py::dict& state) {

@@ -11,6 +11,8 @@ struct Core {
   const detail::Options& defaults;
   /// For groups that have none. As a key of theirs, it would be missed in older checkpoints.
   std::optional<double> max_grad_norm = std::nullopt;
+  /// By their ids, the roles of parameters whose groups say nothing of that.
+  py::dict found_roles = {};
   detail::Engine engine = {};
 };
 
@@ -54,6 +56,7 @@ class Loan {
 
  private:
   void borrow(const Core& core, const Lent& lent, bool checks_options);
+  const detail::Options& with_role(const detail::Options& of_group, detail::Role role);
   void give_back(const py::dict& state);
 
   std::vector<std::unique_ptr<detail::Options>> options_;

@@ -209,6 +209,7 @@ void bind_core(py::module_& module) {
              return detail::memory_report(self.engine, loan.params, loan.groups);
            }))
       .def_readwrite("max_grad_norm", &Core::max_grad_norm)
+      .def_readwrite("found_roles", &Core::found_roles)
       .def("grad_norm", [](Core& self) { return self.engine.last_grad_norm(); })
       .def("sum_norm_with",
            [](Core& self, const std::function<void(const at::Tensor&)>& sum) {

@@ -331,9 +331,10 @@ void review(Params all, bool has_bare_tensors) {
     TORCH_WARN(rule.name, " projects nothing here, so it saves no memory. Pass the model itself, ",
                "or param_groups(model), or give the group of its matrices a rank.");
   } else if (has_bare_tensors) {
-    TORCH_WARN(rule.name, " was given bare tensors, so it projects every matrix, embeddings and ",
-               "the output head too, which trains worse. Pass the module itself, or ",
-               "param_groups(model), to avoid that.");
+    TORCH_WARN(
+        rule.name, " was given bare tensors of no module, so it projects every matrix, ",
+        "embeddings and the output head too, which trains worse. Pass the module itself, or ",
+        "param_groups(model), to avoid that.");
   }
 }
 

@@ -47,7 +47,4 @@ class Collected {
 const Options& options_in(const Optimizer& optimizer,
                           const torch::optim::OptimizerParamGroup& group);
 
-/// Makes them those of that group of `param_groups`.
-void give_role(Options& options, Role role);
-
 }  // namespace slimstep::detail

@@ -63,18 +63,6 @@ bool is_target(const std::string& target, const std::string& text) {
 
 }  // namespace
 
-void detail::give_role(Options& options, Role role) {
-  options.role = role;
-  const auto differences = options_of(role, options.common.state_bits);
-  for (const Option& option : list_of(options)) {
-    if (option.name == std::string_view("stacked")) option.set(false);
-    if (option.name == std::string_view("rank") && option.get().isNone()) option.set(kDefaultRank);
-    for (const auto& [name, value] : differences) {
-      if (name == option.name) option.set(value);
-    }
-  }
-}
-
 std::vector<torch::optim::OptimizerParamGroup> param_groups(
     const nn::Module& model, const detail::Options& options,
     const std::vector<std::string>& target_modules) {

@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "csrc/engine/options.h"
 #include "csrc/formats/codecs.h"
 
 namespace slimstep::detail {
@@ -109,6 +110,18 @@ std::vector<std::pair<std::string, c10::IValue>> options_of(
   const Codec* codec = codec_with(state_bits.value_or(0));
   if (codec == nullptr || !codec->bits_for_tables) return {{"rank", {}}};
   return {{"rank", {}}, {"state_bits", codec->bits_for_tables}};
+}
+
+void give_role(Options& options, Role role) {
+  options.role = role;
+  const auto differences = options_of(role, options.common.state_bits);
+  for (const Option& option : list_of(options)) {
+    if (option.name == std::string_view("stacked")) option.set(false);
+    if (option.name == std::string_view("rank") && option.get().isNone()) option.set(kDefaultRank);
+    for (const auto& [name, value] : differences) {
+      if (name == option.name) option.set(value);
+    }
+  }
 }
 
 }  // namespace slimstep::detail

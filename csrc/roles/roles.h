@@ -45,4 +45,7 @@ std::vector<Role> roles_of(const ModelFacts& facts,
 std::vector<std::pair<std::string, c10::IValue>> options_of(Role role,
                                                             std::optional<std::int64_t> state_bits);
 
+/// Makes them those of that group of `param_groups`.
+void give_role(Options& options, Role role);
+
 }  // namespace slimstep::detail

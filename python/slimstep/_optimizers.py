@@ -21,6 +21,7 @@ class Slim(Optimizer):
     """
 
     _preset = "slim"
+    _uses_roles = True
 
     def __init__(
         self,

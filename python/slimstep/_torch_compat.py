@@ -102,6 +102,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def contents(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Its own parameters and children. It runs none of its code, since it may be unfinished."""
+    params, children = (vars(module).get(it, {}) for it in ("_parameters", "_modules"))
+    return list(params.values()), list(children.values())
+
+
 def pre_hooks(module: nn.Module) -> tuple[Hooks, Hooks]:
     """Of `forward`, and of `load_state_dict`."""
     return module._forward_pre_hooks, module._load_state_dict_pre_hooks

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import Iterator
 
@@ -19,6 +20,10 @@ SLOW_FILES |= {"test_cli_fine_tuning", "test_examples", "test_import", "test_mac
 def pytest_itemcollected(item):
     if item.path.stem in SLOW_FILES:
         item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Optimizers look for modules among all objects, and need not pass the imports'.
 
 
 def _failed_for_a_missing_package(report):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from slimstep import _torch_compat as compat
 from slimstep._native import _C
-from slimstep._optim import foreign_keys, grouping, loading, resharding
+from slimstep._optim import finding, foreign_keys, grouping, loading, resharding
 from slimstep._optim.backward import BackwardHandle, checked_flag, checked_norm, checked_steps
 from slimstep._optim.parts import Lent, LocalParts, dtensors_in
 from slimstep._optim.plain import make_plain
@@ -33,6 +33,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _preset: ClassVar[str]
     _preset_options: ClassVar[dict[str, Any]] = {}
+    _uses_roles: ClassVar[bool] = False  # For more than choosing what is projected.
 
     def __init__(self, params: Params, **keywords: Any) -> None:
         self._start_core()
@@ -47,8 +48,20 @@ class Optimizer(torch.optim.Optimizer):
         elif target_modules is not None:
             raise ValueError("target_modules needs a module, and not its parameters or groups")
         entries: Any = params if isinstance(params, Tensor | set) else list(params)
+        given = (
+            [] if isinstance(entries, Tensor) else [it for it in entries if isinstance(it, dict)]
+        )
+        is_sorted = any(map(finding.says_what_to_project, given)) or keywords.get("stacked")
         super().__init__(entries, defaults)
-        self._core.review(self._lent(), not isinstance(next(iter(entries)), dict))
+        tensors = [param for group in self.param_groups for param in group["params"]]
+        if len(tensors) == 1 and given:  # One of the optimizers of a layer-wise scheme.
+            return
+        has_use_for_roles = self._uses_roles or ("rank" in defaults and keywords.get("rank", 1))
+        if has_use_for_roles and not is_sorted and len(tensors) > 1:
+            self._found = finding.find_roles(self.param_groups)
+        lent = self._lent()
+        has_unknown = any(it.dim() > 1 and id(it) not in self._core.found_roles for it in tensors)
+        self._core.review(lent, has_unknown and not given)
 
     def _start_core(self) -> None:
         self._core = _C.Core(self._preset)
@@ -57,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         self._backward: BackwardHandle | None = None
         self._parts = LocalParts()
         self._originals: dict[int, Original] = {}
+        self._found: finding.Found = []
 
     def _lent(self) -> Lent:
         for group in self.param_groups:
@@ -65,6 +79,7 @@ class Optimizer(torch.optim.Optimizer):
             # ZeroRedundancyOptimizer puts it there, and later a checkpoint's.
             if "max_grad_norm" in group and self._core.max_grad_norm is not None:
                 group["max_grad_norm"] = self._core.max_grad_norm
+        self._core.found_roles = finding.by_id(self._found, self.param_groups)
         return self.param_groups, self.state, self._parts.of(self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._await_skip_counts()
         pickled = super().__getstate__() | {"max_grad_norm": self._core.max_grad_norm}
+        pickled["_found"] = self._found
         if not dtensors_in(self.param_groups):
             # As a state dict has it, since torch.save refuses to see one memory as two types.
             stepped = [
@@ -94,7 +110,9 @@ class Optimizer(torch.optim.Optimizer):
         foreign_keys.warn_about_strays(group, self._options, self._seen_keys)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As torch's. The group may have any of the constructor's options."""
         if isinstance(param_group, dict):
+            is_sorted = finding.says_what_to_project(param_group)
             make_plain(param_group, self._options)
             foreign_keys.translate(param_group, self._options, is_complete=False)
             self._check_keys(param_group)
@@ -108,6 +126,8 @@ class Optimizer(torch.optim.Optimizer):
             for param, name in zip(param_group["params"], param_group["param_names"], strict=False):
                 grouping.set_name(param, name)
         self._originals[id(param_group)] = Original(param_group)
+        if self._found:
+            self._found.append([] if is_sorted else finding.find_roles(self.param_groups)[-1])
         if self._backward is not None:
             self._backward._hook_parameters(self)
 
@@ -128,6 +148,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. When stepping in backward, it also drops an unfinished accumulation."""
         super().zero_grad(set_to_none)
         self._core.discard_window()
 
@@ -212,6 +233,7 @@ class Optimizer(torch.optim.Optimizer):
             self._core.skipped_updates(self._lent())
 
     def state_dict(self) -> dict[str, Any]:
+        """Only tensors and plain values. It shares its tensors with the optimizer."""
         self._await_skip_counts()
         own = self.state
         if any(own.values()):
@@ -236,8 +258,15 @@ class Optimizer(torch.optim.Optimizer):
         own, state, parts = self._lent()
         groups, saved = loading.matched(self._core, own, state_dict)
         last_norm = groups[0].pop(_LAST_NORM, 0.0)
+        # A run that did not know the roles goes on as it was.
+        keeps_roles = "rank" not in self._options or finding.agrees_with(
+            self._core.found_roles, saved
+        )
+        if not keeps_roles:
+            self._core.found_roles = {}
         state = self._core.converted((groups, state, parts), saved, resharding.to_local, last_norm)
         self.state = defaultdict(dict, state)
+        self._found = self._found if keeps_roles else []
         if self._backward is not None:
             self.zero_grad()  # What is left of an unfinished window.
         loading.take_groups(self, groups)

@@ -48,6 +48,17 @@ def roles_of(model: nn.Module, targets: str | Iterable[str] | None = None) -> di
         ) from None
 
 
+def roles_by_name(params: dict[str, Tensor]) -> dict[Tensor, str]:
+    """Where nothing is known but the names."""
+    uses = []
+    for index, (name, param) in enumerate(params.items()):
+        path, own_name = name.rpartition(".")[0], ".".join(name.split(".")[-2:])
+        names = path, name, own_name, _layer_of(path)
+        uses.append(_C.Use(index, param.shape, *names, "", _C.LayerKind.OTHER))
+    roles = _C.roles_of(_C.ModelFacts(uses, set(), set()), None, lambda *_: False)
+    return dict(zip(params.values(), roles, strict=True))
+
+
 def _listed(targets: object) -> list[str] | None:
     if targets in (None, "all-linear", ["all-linear"]):
         return None

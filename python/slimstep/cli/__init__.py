@@ -30,6 +30,7 @@ _COMMANDS = {
     "check": "Describe this installation, "
     "and run each kernel against the reference on each device.",
     "temporal": "Train a temporal graph network to predict the next links in a file of events.",
+    "stand-in": "Run a program with slimstep in the place of galore_torch and apollo_torch.",
 }
 
 
@@ -57,7 +58,7 @@ def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _module_of(command: str) -> ModuleType:
-    return importlib.import_module(f"slimstep.cli.{command}.main")
+    return importlib.import_module(f"slimstep.cli.{command.replace('-', '_')}.main")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -116,7 +116,8 @@ def optimizer_cls_and_kwargs(
 class _Factory:
     """Trainer gives the model only to a class that is not itself an optimizer."""
 
-    def __call__(self, model: nn.Module, **keywords: Any) -> Optimizer:
+    def __call__(self, model: nn.Module, /, *_: Any, **keywords: Any) -> Optimizer:
+        """axolotl's trainer passes its arguments too."""
         return create_optimizer(model, **keywords)
 
 
