@@ -1,10 +1,11 @@
-"""The optimizers. Their rules are in C++, and docs/reference.md lists their keyword options."""
+"""The optimizers. Their rules are in C++."""
 
 from typing import Any
 
 from torch import Tensor
 
 from slimstep._optim.base import Optimizer, Params
+from slimstep._optim.docstrings import ADAM, APOLLO, GALORE, PROJECTED, STACKED, with_options
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, Any]:
@@ -13,11 +14,12 @@ def _arguments(given: dict[str, Any]) -> dict[str, Any]:
     return named | dict(given["options"])
 
 
+@with_options(STACKED)
 class Slim(Optimizer):
     """One number of state for each row and each column, and one pass over the gradient.
 
-    Use it at AdamW's learning rate. `params` is best a module, since embeddings and the output head
-    are allowed larger steps than hidden matrices. Tensors and groups work too.
+    Use it at AdamW's learning rate, as in `Slim(model, lr=1e-4)`. `beta2` is the decay rate of
+    those numbers. The main further options are `max_grad_norm`, `state_bits` and `seed`.
     """
 
     _preset = "slim"
@@ -36,8 +38,12 @@ class Slim(Optimizer):
         super().__init__(**_arguments(locals()))
 
 
+@with_options(ADAM)
 class AdamW(Optimizer):
-    """`torch.optim.AdamW`'s rule in one fused pass, with smaller state if asked."""
+    """`torch.optim.AdamW`'s rule in one fused pass, with smaller state if asked.
+
+    The main further options are `max_grad_norm`, `state_bits` and `seed`. `amsgrad` must stay off.
+    """
 
     _preset = "adamw"
 
@@ -54,11 +60,13 @@ class AdamW(Optimizer):
         super().__init__(**_arguments(locals()))
 
 
+@with_options(ADAM, PROJECTED, STACKED, APOLLO)
 class APOLLOAdamW(Optimizer):
     """APOLLO (Zhu et al. 2024): the gradient, scaled as Adam would scale a small projection of it.
 
-    `params` is a module, whose matrices are then picked for you, or tensors, or groups.
-    The main options are `rank`, `proj`, `scale`, `scale_type` and `update_proj_gap`.
+    Start at `lr=3e-4` to fine-tune, and at 1e-2 to pre-train. The main further options are `rank`,
+    `proj`, `scale`, `scale_type`, `update_proj_gap`, `target_modules`, `max_grad_norm`,
+    `state_bits` and `seed`.
     """
 
     _preset = "apollo"
@@ -79,17 +87,24 @@ class APOLLOAdamW(Optimizer):
         super().__init__(**_arguments(locals()))
 
 
+@with_options(ADAM, PROJECTED, STACKED, APOLLO)
 class APOLLOMini(APOLLOAdamW):
-    """APOLLO at rank 1, with `scale_type="tensor"` and `scale=128`: almost no state."""
+    """APOLLO with almost no state for the matrices that it projects.
+
+    It has the options of `APOLLOAdamW`, but defaults to `rank=1`, `scale_type="tensor"` and
+    `scale=128`.
+    """
 
     _preset = "apollo-mini"
 
 
+@with_options(ADAM, PROJECTED, STACKED, GALORE)
 class GaLoreAdamW(Optimizer):
     """GaLore (Zhao et al. 2024): Adam in the subspace of the gradient's leading singular vectors.
 
-    `params` is a module, whose matrices are then picked for you, or tensors, or groups.
-    The main options are `rank`, `scale`, `update_proj_gap` and `proj_type`.
+    Start at `lr=3e-4` to fine-tune, and at 1e-2 to pre-train. The main further options are `rank`,
+    `scale`, `update_proj_gap`, `proj_type`, which may also be "full", `target_modules`,
+    `max_grad_norm`, `state_bits` and `seed`.
     """
 
     _preset = "galore"
@@ -108,8 +123,15 @@ class GaLoreAdamW(Optimizer):
         super().__init__(**_arguments(locals()))
 
 
+@with_options(PROJECTED, STACKED)
 class GaLoreAdafactor(Optimizer):
-    """GaLore with Adafactor in Adam's place. The arguments are those of transformers' Adafactor."""
+    """GaLore with Adafactor in Adam's place.
+
+    `eps`, `clip_threshold`, `decay_rate`, `beta1`, `scale_parameter`, `relative_step` and
+    `warmup_init` are those of transformers' Adafactor. The update is multiplied by `scale`, which
+    defaults to 0.25. The main further options are `rank`, `update_proj_gap`, `target_modules`,
+    `max_grad_norm`, `state_bits` and `seed`.
+    """
 
     _preset = "galore-adafactor"
 
@@ -147,9 +169,14 @@ class GaLoreAdafactor(Optimizer):
         return rate
 
 
+@with_options()
 class SCSAdamW(Optimizer):
-    """AdamW with a conjugate subgradient in momentum's place: the shortest vector between the last
-    direction and the new gradient, with at most `max_lambda` of the former."""
+    """AdamW with a conjugate subgradient in momentum's place.
+
+    That is the shortest vector between the last direction and the new gradient, with at most
+    `max_lambda` of the former. `beta2` and `eps` are AdamW's. The main further options are
+    `max_grad_norm`, `state_bits` and `seed`.
+    """
 
     _preset = "scs-adamw"
 
@@ -191,26 +218,44 @@ class _EightBit(Optimizer):
         super().__init__(**keywords)
 
 
+@with_options(ADAM)
 class AdamW8bit(_EightBit):
-    """`AdamW` with a byte for each element of each moment."""
+    """`AdamW` with a byte for each element of each moment.
+
+    It has the options of `AdamW`, but defaults to `state_bits=8`. It takes bitsandbytes' arguments
+    too.
+    """
 
     _preset = "adamw"
 
 
+@with_options(ADAM, PROJECTED, STACKED, GALORE)
 class GaLoreAdamW8bit(_EightBit):
-    """`GaLoreAdamW` with a byte for each element of each moment."""
+    """`GaLoreAdamW` with a byte for each element of each moment.
+
+    It has the options of `GaLoreAdamW`, but defaults to `state_bits=8`. It takes bitsandbytes'
+    arguments too.
+    """
 
     _preset = "galore"
 
 
+@with_options(ADAM, PROJECTED, STACKED, APOLLO)
 class QAPOLLOAdamW(APOLLOAdamW):
-    """`APOLLOAdamW` with 8-bit state, for a model that has been through `quantize_weights`."""
+    """APOLLO for a model that has been through `quantize_weights`.
+
+    It has the options of `APOLLOAdamW`, but defaults to `state_bits=8`.
+    """
 
     _preset_options = {"state_bits": 8}
 
 
+@with_options(ADAM, PROJECTED, STACKED, GALORE)
 class QGaLoreAdamW8bit(GaLoreAdamW8bit):
-    """Q-GaLore (Zhang et al. 2024): `GaLoreAdamW8bit` with a 4-bit basis that is renewed lazily,
-    for a model that has been through `quantize_weights`."""
+    """Q-GaLore (Zhang et al. 2024), for a model that has been through `quantize_weights`.
+
+    It has the options of `GaLoreAdamW`, but defaults to `state_bits=8`, `basis_bits=4` and
+    `lazy_renewal=True`.
+    """
 
     _preset_options = {"state_bits": 8, "basis_bits": 4, "lazy_renewal": True}

@@ -18,7 +18,8 @@ SPARSIFIERS: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDic
 
 class AdaptiveSampler:
     """Chooses how many micro-batches each step averages, for any optimizer: enough that the noise
-    in their average is at most `theta` times the true gradient's norm.
+    in their average is at most `theta` times the true gradient's norm. The count stays
+    between `min_micro_batches` and `max_micro_batches`. `params` is a module or its parameters.
 
         count = sampler.next_count()
         for _ in range(count):
@@ -73,9 +74,11 @@ class AdaptiveSampler:
         return self._test.critical_count()
 
     def state_dict(self) -> dict[str, Any]:
+        """The count and the estimates, as plain numbers."""
         return dict(zip(_STATE_KEYS, self._test.state(), strict=True))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes on from what `state_dict` gave."""
         if missing := [key for key in _STATE_KEYS if key not in state_dict]:
             raise ValueError(f"this is not a checkpoint of AdaptiveSampler: it lacks {missing}")
         self._test.load(*(state_dict[key] for key in _STATE_KEYS))

@@ -59,7 +59,12 @@ def create_optimizer(
     in_backward: bool = False,
     **options: Any,
 ) -> Optimizer:
-    """For `Trainer(optimizers=(optimizer, None))`. See `optimizer_cls_and_kwargs`."""
+    """An optimizer of `model`, for `Trainer(optimizers=(optimizer, None))`.
+
+    `optimizer` is any of slimstep's classes, and takes the place of `training_args.optim`. It gets
+    the arguments' rate and decay, and then `options`, which `help()` on that class lists. With
+    `in_backward`, it steps during backward and holds no gradients.
+    """
     choice, options, steps_in_backward = _request(training_args, optimizer, in_backward, options)
     _int8_saving.check(model, training_args)
     made = choice.cls(_trainers_groups(model) if choice.takes == "groups" else model, **options)

@@ -61,6 +61,7 @@ class Events:
 
     @property
     def nodes(self) -> int:
+        """How many there are."""
         return len(self.names)
 
     def __repr__(self) -> str:

@@ -30,7 +30,8 @@ class Model(nn.Module):
 
     `width` is that of the memory, the time code and the embedding. `pair_history` tells the score
     how often and when the two nodes met, and how popular each is. `static_memory` adds a
-    pre-trained vector for each node.
+    pre-trained vector for each node. Attention has `heads` heads, and sees each node's latest
+    `neighbours` events. `dropout` applies to its weights and its result.
     """
 
     feature_mean: Tensor

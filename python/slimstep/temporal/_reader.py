@@ -21,7 +21,8 @@ def read_events(
 ) -> Events:
     """Reads a text or Parquet table, with an event on each row. A ValueError names the line.
 
-    A column is a name in the header or a position from 1, and is found if it is not given.
+    `source`, `destination` and `time` are columns, and `features` is a list of them. A column is a
+    name in the header or a position from 1, and is found if it is not given.
     `bipartite` makes sources and destinations separate id spaces. `date_order` is "dmy" or "mdy".
     """
     if date_order not in (None, *DATE_ORDERS):

@@ -34,6 +34,8 @@ def usual_lr(trainers: int) -> float:
 
 @dataclass(frozen=True)
 class Progress:
+    """What `Trainer.fit` reports after each step. `loss` is this process's own."""
+
     step: int
     steps: int
     loss: float | None
@@ -42,8 +44,9 @@ class Progress:
 
 
 class Trainer:
-    """Under torch.distributed, every process makes one, and calls each method with the others.
+    """Trains `model` on `events` with `optimizer`, or AdamW. `seed` fixes negatives and dropout.
 
+    Under torch.distributed, every process makes one, and calls each method with the others.
     `parallelism` is (i, j, k): mini-batch, epoch and memory parallelism. The default has as large
     a k as RAM allows. `batch_size` is each trainer's, and `negatives` each training event's.
     Validation and the test rank each event against `eval_negatives` destinations, or "all".
@@ -98,6 +101,7 @@ class Trainer:
 
     @property
     def parallelism(self) -> tuple[int, int, int]:
+        """The (i, j, k) in use."""
         return self._team.parts, self._team.shifts, self._team.groups
 
     def fit(self, epochs: int, progress: Callable[[Progress], object] | None = None) -> None:
