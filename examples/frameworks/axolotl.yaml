@@ -11,6 +11,7 @@ datasets:
     type: alpaca
 sequence_len: 128
 learning_rate: 1.0e-4
+fp16: false  # Without bf16, axolotl would choose fp16, which cannot step in backward.
 
 max_steps: 20
 micro_batch_size: 2
