@@ -79,7 +79,9 @@ class Optimizer(torch.optim.Optimizer):
             # ZeroRedundancyOptimizer puts it there, and later a checkpoint's.
             if "max_grad_norm" in group and self._core.max_grad_norm is not None:
                 group["max_grad_norm"] = self._core.max_grad_norm
-        self._core.found_roles = finding.by_id(self._found, self.param_groups)
+        if self._found:
+            self._found = finding.refreshed(self._found, self.param_groups)
+            self._core.found_roles = finding.by_id(self._found, self.param_groups, self.state)
         return self.param_groups, self.state, self._parts.of(self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,7 +129,8 @@ class Optimizer(torch.optim.Optimizer):
                 grouping.set_name(param, name)
         self._originals[id(param_group)] = Original(param_group)
         if self._found:
-            self._found.append([] if is_sorted else finding.find_roles(self.param_groups)[-1])
+            new = [] if is_sorted else finding.find_roles(self.param_groups)[-1]
+            self._found = [*self._found[: len(self.param_groups) - 1], new]
         if self._backward is not None:
             self._backward._hook_parameters(self)
 
@@ -258,15 +261,9 @@ class Optimizer(torch.optim.Optimizer):
         own, state, parts = self._lent()
         groups, saved = loading.matched(self._core, own, state_dict)
         last_norm = groups[0].pop(_LAST_NORM, 0.0)
-        # A run that did not know the roles goes on as it was.
-        keeps_roles = "rank" not in self._options or finding.agrees_with(
-            self._core.found_roles, saved
-        )
-        if not keeps_roles:
-            self._core.found_roles = {}
+        self._core.found_roles = finding.by_id(self._found, groups, saved)
         state = self._core.converted((groups, state, parts), saved, resharding.to_local, last_norm)
         self.state = defaultdict(dict, state)
-        self._found = self._found if keeps_roles else []
         if self._backward is not None:
             self.zero_grad()  # What is left of an unfinished window.
         loading.take_groups(self, groups)

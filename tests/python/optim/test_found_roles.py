@@ -1,6 +1,7 @@
 """Parameters that come without their module, as frameworks hand them over."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -97,6 +98,52 @@ def test_several_modules_and_a_later_group():
     opt = slimstep.APOLLOMini([*first.parameters(), *second.parameters()])
     opt.add_param_group({"params": third.parameters()})
     assert [projected(it, opt) for it in (first, second, third)] == [HIDDEN] * 3
+
+
+def test_other_holders_of_the_parameters_change_nothing():
+    model = Net()
+    others = nn.ParameterList(model.parameters()), nn.Sequential(model.hidden, model.lm_head)
+    assert projected(model, slimstep.APOLLOMini(others[0].parameters())) == HIDDEN
+    assert projected(model, slimstep.APOLLOMini(model.lm_head.parameters())) == set()
+
+
+def test_edited_groups_keep_the_right_roles():
+    model = Net()
+    opt = slimstep.GaLoreAdamW(model.parameters())
+    del opt.param_groups[0]["params"][0]
+    assert projected(model, opt) == {"hidden.weight"}
+    opt.param_groups.clear()
+    opt.add_param_group({"params": [model.lm_head.weight, model.experts]})
+    assert projected(model, opt) == HIDDEN
+
+
+def test_a_lazy_layer_leaves_the_names_to_go_by():
+    model = Net()
+    named = list(model.named_parameters())
+    model.later = nn.LazyLinear(3)
+    opt = slimstep.APOLLOMini(named)
+    del model.later
+    assert projected(model, opt) == HIDDEN
+
+
+@pytest.mark.filterwarnings("ignore:.*projects nothing")
+def test_a_checkpoint_loads_where_no_module_can_be_found(monkeypatch):
+    model = Net()
+    first = slimstep.GaLoreAdamW(model.parameters())
+    train(model, first)
+    monkeypatch.setattr(gc, "get_objects", list)
+    second = slimstep.GaLoreAdamW(model.parameters())
+    second.load_state_dict(first.state_dict())
+    assert projected(model, second) == HIDDEN
+
+
+def test_state_that_a_wrapper_puts_in_place_goes_on_as_it_was():
+    model = Net()
+    first = slimstep.APOLLOMini([{"params": model.parameters(), "rank": 1}])
+    everything = projected(model, first)
+    second = slimstep.APOLLOMini(model.parameters())
+    second.state.update(first.state)  # As ZeroRedundancyOptimizer loads.
+    assert projected(model, second) == everything > HIDDEN
 
 
 def test_a_group_that_has_a_rank_leaves_all_to_the_user():
