@@ -34,6 +34,7 @@ class Optimizer(torch.optim.Optimizer):
     _preset: ClassVar[str]
     _preset_options: ClassVar[dict[str, Any]] = {}
     _uses_roles: ClassVar[bool] = False  # For more than choosing what is projected.
+    _found: finding.Found
 
     def __init__(self, params: Params, **keywords: Any) -> None:
         self._start_core()
@@ -70,7 +71,7 @@ class Optimizer(torch.optim.Optimizer):
         self._backward: BackwardHandle | None = None
         self._parts = LocalParts()
         self._originals: dict[int, Original] = {}
-        self._found: finding.Found = []
+        self._found = []
 
     def _lent(self) -> Lent:
         for group in self.param_groups:
