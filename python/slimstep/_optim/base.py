@@ -55,9 +55,8 @@ class Optimizer(torch.optim.Optimizer):
         is_sorted = any(map(finding.says_what_to_project, given)) or keywords.get("stacked")
         super().__init__(entries, defaults)
         tensors = [param for group in self.param_groups for param in group["params"]]
-        if len(tensors) == 1 and given:  # One of the optimizers of a layer-wise scheme.
-            return
         has_use_for_roles = self._uses_roles or ("rank" in defaults and keywords.get("rank", 1))
+        # A lone tensor is one of a layer-wise scheme, which has chosen what to project.
         if has_use_for_roles and not is_sorted and len(tensors) > 1:
             self._found = finding.find_roles(self.param_groups)
         lent = self._lent()
