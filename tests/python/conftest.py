@@ -67,6 +67,7 @@ def _isolate_torch() -> Iterator[None]:
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
+    torch.set_autocast_cache_enabled(True)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import nn
 
 from slimstep import _optimizers as ours
@@ -75,6 +76,9 @@ def create_optimizer(
         max_norm = made.max_grad_norm or max(training_args.max_grad_norm or 0, 0) or math.inf
         handle = made.step_in_backward(_accumulation(training_args), max_norm, not in_backward)
         handle._ends_window = _EndOfWindow()
+    if in_backward:
+        # It would hold a 16-bit copy of every trained weight until the forward pass ends.
+        torch.set_autocast_cache_enabled(False)
     _int8_saving.prepare(model, made)
     return made
 

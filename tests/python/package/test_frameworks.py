@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+import slimstep
+
+transformers = pytest.importorskip("transformers")
 
 from tiny_model import RECIPES, check_trainer_runs, save_tiny_model  # noqa: E402
 
@@ -32,6 +34,23 @@ def test_trl_trains_saves_and_resumes(recipe):
     recipe("trl_sft.py", "--out unbroken")
     recipe("trl_sft.py", "--out resumed --resume unbroken/checkpoint-10")
     check_trainer_runs("unbroken", "resumed", "row_averages")
+
+
+def test_trainers_autocast_keeps_no_copy_of_the_weights(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path))
+    seen = []
+    model.lm_head.register_forward_hook(
+        lambda *_: seen.append(
+            (torch.is_autocast_enabled("cpu"), torch.is_autocast_cache_enabled())
+        )
+    )
+    args = transformers.TrainingArguments(
+        tmp_path, max_steps=1, bf16=True, use_cpu=True, save_strategy="no"
+    )
+    ours = slimstep.hf.optimizer_cls_and_kwargs(args, slimstep.Slim, in_backward=True)
+    rows = [{"input_ids": [4, 5], "labels": [4, 5]}]
+    transformers.Trainer(model, args, train_dataset=rows, optimizer_cls_and_kwargs=ours).train()
+    assert seen == [(True, False)]
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("", 12), ("--in-backward", 32)])
