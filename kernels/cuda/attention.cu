@@ -33,7 +33,7 @@ SLIMSTEP_INLINE void write_dots(const AttentionJob& job, Index root, Index count
 
 /// Writes the scores and weights or, going backward, the dot products' gradients.
 template <Pass kPass>
-struct SoftmaxTasks {
+struct Softmax {
   static Index count(const AttentionJob& job) {
     return job.pass == kPass ? ceil_div(job.roots, kWarps) : 0;
   }
@@ -55,6 +55,9 @@ struct SoftmaxTasks {
     }
   }
 };
+
+struct WeightTasks : Softmax<Pass::Forward> {};
+struct DotGradientTasks : Softmax<Pass::Backward> {};
 
 /// In these, a block takes one row of the result, and a thread its elements.
 struct SumTasks {
@@ -132,9 +135,9 @@ void time_code(std::span<const TimeCodeJob> jobs, const Queue& queue) {
 }
 
 void attention(std::span<const AttentionJob> jobs, const Queue& queue) {
-  for_each_task<SoftmaxTasks<Pass::Forward>>(jobs, queue);
+  for_each_task<WeightTasks>(jobs, queue);
   for_each_task<SumTasks>(jobs, queue);
-  for_each_task<SoftmaxTasks<Pass::Backward>>(jobs, queue);
+  for_each_task<DotGradientTasks>(jobs, queue);
   for_each_task<QueryGradientTasks>(jobs, queue);
   for_each_task<StateGradientTasks>(jobs, queue);
 }

@@ -1,5 +1,8 @@
 """Stepping in backward on two ranks."""
 
+import ctypes
+import gc
+
 import pytest
 import torch
 from common import (
@@ -20,7 +23,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import slimstep
-from helpers import allocated_peak, assert_identical, change_error
+from helpers import assert_identical, change_error
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +121,16 @@ def test_resumes_with_the_same_bits_while_clipping(mesh, method, folder):
     assert_identical(*(train(*run, 2, range(4, 8), **own_part()) for run in runs))
 
 
+class MallocCounts(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_size_t * 10)]
+
+
+def bytes_in_use():
+    """By glibc's count. torch's profiler misses what gloo's threads free, which varies by run."""
+    counts = ctypes.CFUNCTYPE(MallocCounts)(("mallinfo2", ctypes.CDLL(None)))().values
+    return counts[4] + counts[7]  # Mapped by themselves, and in the heaps.
+
+
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_ranks_peak_falls_by_two_thirds_of_its_gradients(mesh, passes):
     def peak(in_backward):
@@ -126,14 +139,25 @@ def test_a_ranks_peak_falls_by_two_thirds_of_its_gradients(mesh, passes):
         opt = slimstep.Slim(model)
         if in_backward:
             opt.step_in_backward(passes, hold_gradients=False)
+        seen = []
+
+        def look(*_):
+            seen.append(bytes_in_use())
+
+        for layer in layers:
+            layer.register_forward_hook(lambda _, __, out: out.register_hook(look) and None)
 
         def step():
             for _ in range(passes):
                 model(torch.ones(2, 256)).sum().backward()
+                look()
             opt.step()
             opt.zero_grad()
 
         step()
-        return allocated_peak(step)
+        gc.collect()
+        seen[:] = [bytes_in_use()]
+        step()
+        return max(seen) - seen[0]
 
     assert peak(False) - peak(True) > 2 / 3 * (32 * 256 * 256 * 4 / 2)
